@@ -1,0 +1,1 @@
+"""Checkpoint in, bundle out. `convert.pipeline.convert` is the whole job."""

@@ -1,0 +1,3 @@
+from convert.cli import convert_main
+
+convert_main()

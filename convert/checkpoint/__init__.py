@@ -1,0 +1,1 @@
+"""Reading checkpoints as people have them: folders, hub ids, adapters and tokenizers."""

@@ -1,0 +1,1 @@
+"""`Ops` for ONNX and for torch, and the files that they write."""

@@ -1,0 +1,100 @@
+"""An ONNX graph under construction. Values are known by their names."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper
+
+from convert.emit.weight_file import WeightFile
+from runtime.version import __version__
+
+Axes = Sequence[int | str]
+
+MICROSOFT = "com.microsoft"
+
+
+class Graph:
+    def __init__(self, weights: WeightFile | None, opset: int) -> None:
+        self._weights = weights
+        self._opset = opset
+        self._nodes: list[onnx.NodeProto] = []
+        self._inputs: list[onnx.ValueInfoProto] = []
+        self._outputs: list[onnx.ValueInfoProto] = []
+        self._initializers: dict[str, onnx.TensorProto] = {}
+        self._renamed: dict[str, str] = {}
+
+    def input(self, name: str, dtype: type, axes: Axes) -> str:
+        self._inputs.append(_describe(name, dtype, axes))
+        return name
+
+    def output(self, name: str, value: str, dtype: type, axes: Axes) -> None:
+        # Renaming, unlike an Identity node, lets the operator write straight to a bound buffer.
+        self._renamed[value] = name
+        self._outputs.append(_describe(name, dtype, axes))
+
+    def op(self, kind: str, *inputs: str, domain: str = "", **attributes: Any) -> str:
+        return self.ops(kind, inputs, 1, domain=domain, **attributes)[0]
+
+    def ops(
+        self, kind: str, inputs: Sequence[str], count: int, domain: str = "", **attributes: Any
+    ) -> list[str]:
+        """A node with `count` outputs. An input of "" is left out."""
+        name = f"{kind}_{len(self._nodes)}"
+        outputs = [f"{name}.{index}" for index in range(count)]
+        self._nodes.append(
+            helper.make_node(kind, inputs, outputs, name, None, domain, **attributes)
+        )
+        return outputs
+
+    def literal(self, value: Any, dtype: type = np.int64) -> str:
+        """A small constant, kept in the graph itself."""
+        array: np.ndarray = np.array(value, dtype)
+        name = f"{array.dtype}:{array.tolist()}"
+        self._initializers.setdefault(name, onnx.numpy_helper.from_array(array, name))
+        return name
+
+    def weight(self, key: str, load: Callable[[], torch.Tensor], alias: str = "") -> str:
+        """A tensor in the weight file. Under an alias, the same bytes are mapped separately."""
+        assert self._weights is not None
+        name = key + alias
+        if name not in self._initializers:
+            tensor = self._initializers[name] = onnx.TensorProto()
+            tensor.CopyFrom(self._weights.tensor(key, load))
+            tensor.name = name
+        return name
+
+    def save(self, path: Path) -> None:
+        nodes = self._live_nodes()
+        used = {name for node in nodes for name in node.input}
+        initializers = [tensor for name, tensor in self._initializers.items() if name in used]
+        graph = helper.make_graph(nodes, path.stem, self._inputs, self._outputs, initializers)
+        opsets = [helper.make_opsetid("", self._opset)]
+        model = helper.make_model(
+            graph,
+            ir_version=helper.find_min_ir_version_for(opsets),
+            opset_imports=opsets
+            + [helper.make_opsetid(MICROSOFT, 1)] * any(node.domain for node in nodes),
+            producer_name="tercet",
+            producer_version=__version__,
+        )
+        path.write_bytes(model.SerializeToString())
+
+    def _live_nodes(self) -> list[onnx.NodeProto]:
+        """The nodes that some output depends on, with the outputs under their public names."""
+        needed, live = {output.name for output in self._outputs}, []
+        for node in reversed(self._nodes):
+            for names in (node.input, node.output):
+                names[:] = [self._renamed.get(name, name) for name in names]
+            if needed.intersection(node.output):
+                needed.update(node.input)
+                live.append(node)
+        return live[::-1]
+
+
+def _describe(name: str, dtype: type, axes: Axes) -> onnx.ValueInfoProto:
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.make_tensor_value_info(name, element, list(axes))

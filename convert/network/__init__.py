@@ -1,0 +1,1 @@
+"""The transformer, written once against `Ops`, and its graphs in both layouts."""

@@ -1,0 +1,135 @@
+"""A model as data: what each layer computes, and which weights it uses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """Loaded as fp32, and only when it is needed. Tied weights are the same object."""
+
+    name: str
+    shape: tuple[int, ...]
+    load: Callable[[], torch.Tensor]
+
+    @classmethod
+    def of(cls, name: str, tensor: torch.Tensor) -> Weight:
+        return cls(name, tuple(tensor.shape), lambda: tensor)
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    name: str
+    weight: Weight  # [outputs, inputs]
+    bias: Weight | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    weight: Weight
+    bias: Weight | None  # with one it is a layer norm, and without one an RMS norm
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class RelativeBias:
+    """T5's position bias: a value for each head and each bucket of distances."""
+
+    table: Weight  # [buckets, heads]
+    max_distance: int
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    frequencies: Weight  # [head size / 2]
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    norm: Norm
+    query: Linear
+    key: Linear
+    value: Linear
+    output: Linear
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    query_norm: Norm | None = None  # over each head
+    key_norm: Norm | None = None
+    relative_bias: RelativeBias | None = None
+    window: int | None = None  # how many tokens each one sees, itself included
+
+
+@dataclass(frozen=True, eq=False)
+class FeedForward:
+    """down(activation(up(x))), or with a gate, down(activation(gate(x)) * up(x))."""
+
+    norm: Norm
+    up: Linear
+    down: Linear
+    activation: Activation
+    gate: Linear | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    self_attention: Attention
+    feed_forward: FeedForward
+    cross_attention: Attention | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class PositionTable:
+    table: Weight
+    offset: int = 0  # the row of position 0
+    padding_id: int | None = None  # M2M100: this token has a row of its own, and is not counted
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """An encoder or a decoder."""
+
+    embedding: Weight
+    layers: tuple[Layer, ...]
+    max_positions: int | None = None
+    embedding_scale: float = 1.0
+    positions: PositionTable | None = None
+    rotary: Rotary | None = None
+    embedding_norm: Norm | None = None
+    norm_first: bool = True  # before each block; otherwise after its residual sum
+    final_norm: Norm | None = None
+
+    def linears(self) -> Iterator[Linear]:
+        for layer in self.layers:
+            for attention in filter(None, (layer.self_attention, layer.cross_attention)):
+                yield from (attention.query, attention.key, attention.value, attention.output)
+            block = layer.feed_forward
+            yield from filter(None, (block.gate, block.up, block.down))
+
+
+@dataclass(frozen=True, eq=False)
+class Architecture:
+    decoder: Stack
+    head: Linear
+    encoder: Stack | None = None
+    output_scale: float = 1.0  # applied before the head
+
+    @property
+    def stacks(self) -> list[Stack]:
+        return [stack for stack in (self.encoder, self.decoder) if stack is not None]
+
+    @property
+    def cross_attentions(self) -> list[Attention]:
+        return [layer.cross_attention for layer in self.decoder.layers if layer.cross_attention]
+
+    def linears(self) -> list[Linear]:
+        return [*(linear for stack in self.stacks for linear in stack.linears()), self.head]

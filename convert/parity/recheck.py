@@ -1,0 +1,41 @@
+"""Parity for a bundle that exists already."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from convert.checkpoint.source import open_checkpoint
+from convert.errors import CheckpointError
+from convert.parity.check import check_parity
+from convert.parity.report import Check, Report
+from convert.progress import Progress
+from convert.settings import Settings
+from runtime.bundle import Bundle
+
+
+def recheck(
+    path: Path, source: str | None, settings: Settings, device: str, quiet: bool = True
+) -> Report:
+    bundle = Bundle.open(path)
+    altered = bundle.altered_files()  # they are run all the same, to find which graph they spoil
+    recorded, progress = bundle.manifest.source, Progress(stages=2, quiet=quiet)
+    if source is None:
+        source = (
+            str((bundle.folder / recorded.name).resolve()) if recorded.is_folder else recorded.name
+        )
+        if recorded.is_folder and not Path(source).is_dir():
+            raise CheckpointError(f"The bundle's source is not at {source}. Name it with --source.")
+    with progress.stage(f"Reading {source}", unit=""):
+        checkpoint = open_checkpoint(source)
+        if checkpoint.model_type != recorded.model_type:
+            raise CheckpointError(
+                f"{source} is a {checkpoint.model_type} model, and the bundle is {recorded.model_type}."
+            )
+        if checkpoint.sha256 != recorded.sha256:
+            progress.note("note: these are not the weight files that the bundle was made from.")
+    earlier = bundle.manifest.parity or {}
+    settings = replace(settings, tolerance=settings.tolerance or earlier.get("tolerance"))
+    with progress.stage("Checking parity with eager mode", unit=" checks") as count:
+        report, _ = check_parity(bundle, checkpoint, settings, device, count)
+    failure = f"{', '.join(altered)} changed after conversion." if altered else None
+    report.checks.append(Check("files", "hashes", "altered" if altered else "intact", failure))
+    return report

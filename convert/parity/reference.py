@@ -1,0 +1,99 @@
+"""Eager transformers' answers. They are recorded first, so both models are never in memory."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from convert import families
+from convert.checkpoint.source import Checkpoint
+from convert.parity.samples import Case
+from runtime.backends.cache import cache_names
+from runtime.backends.step import Array
+
+
+@dataclass(frozen=True)
+class Generation:
+    ids: list[int]  # the input
+    options: dict[str, Any]
+    tokens: list[int]
+    step_scores: list[Array]  # greedy: each step's filtered logits, to tell a tie from a fault
+    score: float | None  # beams: the winner's
+
+
+class Reference:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.model = checkpoint.eager_model().eval()
+        self._has_encoder = checkpoint.config.is_encoder_decoder
+        self.model.generation_config = transformers.GenerationConfig(
+            **checkpoint.decoding_defaults()
+        )
+        if checkpoint.model_type in families.FAMILY_OF:
+            self._follow_the_file(checkpoint)
+
+    @torch.no_grad()
+    def tensors(self, case: Case, scored: list[int]) -> dict[str, Array]:
+        """Every tensor that a graph gives out, with the logits at the `scored` positions."""
+        cache = self._new_cache()
+        output = self._forward(case, cache=cache, use_cache=True)
+        found = {}
+        caches = {"present": cache}
+        if self._has_encoder:
+            found["last_hidden_state"] = output.encoder_last_hidden_state[0]
+            caches = {"cross": cache.cross_attention_cache, "present": cache.self_attention_cache}
+        for prefix, part in caches.items():
+            planes = [plane[0] for layer in part.layers for plane in (layer.keys, layer.values)]
+            found |= dict(zip(cache_names(prefix, len(part.layers)), planes, strict=True))
+        found["logits"] = output.logits[0, scored]
+        return {name: tensor.numpy() for name, tensor in found.items()}
+
+    @torch.no_grad()
+    def logits(self, case: Case) -> torch.Tensor:
+        logits: torch.Tensor = self._forward(case, use_cache=False).logits[0]
+        return logits
+
+    def generate(self, ids: list[int], options: dict[str, Any]) -> Generation:
+        batch = torch.tensor([ids])
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # such as that min_length cannot be met in so few steps
+            output = self.model.generate(
+                batch,
+                attention_mask=torch.ones_like(batch),
+                cache=self._new_cache(),
+                output_scores=True,
+                return_dict_in_generate=True,
+                **options,
+            )
+        tokens = output.sequences[0, 1 if self._has_encoder else len(ids) :].tolist()
+        if options["num_beams"] > 1:
+            return Generation(ids, options, tokens, [], float(output.sequences_scores[0]))
+        return Generation(ids, options, tokens, [step[0].numpy() for step in output.scores], None)
+
+    def _forward(self, case: Case, **more: Any) -> Any:
+        target = torch.tensor([case.target])
+        if not self._has_encoder:
+            return self.model(input_ids=target, **more)
+        source = torch.tensor([case.source])
+        mask = torch.ones_like(source)
+        return self.model(input_ids=source, attention_mask=mask, decoder_input_ids=target, **more)
+
+    def _new_cache(self) -> Any:
+        """Unlike the model's own, it keeps tokens beyond a window, and fits any decoder's depth."""
+        own = transformers.DynamicCache()
+        if self._has_encoder:
+            return transformers.EncoderDecoderCache(own, transformers.DynamicCache())
+        return own
+
+    def _follow_the_file(self, checkpoint: Checkpoint) -> None:
+        """Given a head and no `shared.weight`, transformers can tie the embeddings to the head."""
+        if not self._has_encoder or any(
+            name.endswith("shared.weight") for name in checkpoint.tensors
+        ):
+            return
+        architecture = families.describe(checkpoint)
+        modules = (self.model.get_encoder(), self.model.get_decoder())
+        for module, stack in zip(modules, architecture.stacks, strict=True):
+            module.embed_tokens.weight = torch.nn.Parameter(stack.embedding.load())
+        self.model.lm_head.weight = torch.nn.Parameter(architecture.head.weight.load())

@@ -1,0 +1,106 @@
+"""Each graph's outputs against eager mode's, alone and in a padded batch."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from convert.parity.report import Check
+from convert.parity.samples import Case
+from runtime.backends.step import Array, Scores, log_sum_exp
+from runtime.decoding.options import Options
+from runtime.request import Request
+
+CACHED_STEPS = 4
+
+Tensors = dict[str, Array]
+
+
+def scored_positions(case: Case) -> list[int]:
+    """The last of a prefix that is read at once, then each of the single steps after it."""
+    return list(range(max(0, len(case.target) - 1 - CACHED_STEPS), len(case.target)))
+
+
+def run_cases(backend: Any, cases: Sequence[Case]) -> list[Tensors]:
+    """Take the cases through a backend together, as decoding would."""
+    batch = backend.open()
+    requests = [Request(case.source, case.target[:1], 1, 1 << 30, Options()) for case in cases]
+    found: dict[Request, Tensors] = {request: {} for request in requests}
+    if cases[0].source:
+        encoded = backend.encode([case.source for case in cases])
+        for request, states in zip(requests, encoded, strict=True):
+            found[request]["last_hidden_state"] = states[: len(request.source)]
+    batch.admit(requests)
+    steps = {
+        request: request.tree.chain(case.target)[scored_positions(case)[0] :]
+        for request, case in zip(requests, cases, strict=True)
+    }
+    logits: dict[Request, list[Array]] = {request: [] for request in requests}
+    while steps:
+        asks = {request: [nodes.pop(0)] for request, nodes in steps.items()}
+        for request, (scores,) in batch.step(asks).items():
+            logits[request].append(_checked_logits(scores))
+        for request in [request for request, nodes in steps.items() if not nodes]:
+            found[request] |= batch.tensors(request) | {"logits": np.stack(logits[request])}
+            batch.release(request)
+            del steps[request]
+    return list(found.values())
+
+
+def compare_tensors(
+    expected: Sequence[Tensors], actual: Sequence[Tensors], tolerance: float
+) -> Iterator[Check]:
+    """One check for each kind of output, in the order of computation."""
+    groups: dict[tuple[str, str], list[tuple[str, float, int]]] = {}
+    for name in _in_order(expected[0].keys() & actual[0].keys()):
+        for want, got in zip(expected, actual, strict=True):
+            length = want[name].shape[-2]
+            groups.setdefault(_kind(name), []).append(
+                (name, relative_error(want[name], got[name]), length)
+            )
+    for (graph, what), errors in groups.items():
+        first = next((entry for entry in errors if not entry[1] <= tolerance), None)
+        failure = first and (
+            f"The {graph} graph differs from eager mode, first in {first[0]}: a relative error of "
+            f"{first[1]:.2g} over {first[2]} tokens, where {tolerance:g} is allowed."
+        )
+        yield Check(graph, what, f"error {max(error for _, error, _ in errors):.1e}", failure)
+
+
+def relative_error(expected: Array, actual: Array) -> float:
+    actual = actual[..., : expected.shape[-1]]  # a cache may pad its heads
+    if actual.shape != expected.shape:
+        return float("inf")
+    finite = np.isfinite(expected)
+    if not np.array_equal(actual[~finite], expected[~finite]) or np.isnan(actual).any():
+        return float("inf")
+    scale = np.abs(expected[finite]).max(initial=1e-30)
+    return float(np.abs(actual[finite] - expected[finite]).max(initial=0) / scale)
+
+
+def _checked_logits(scores: Scores) -> Array:
+    """The logits as decoding sees them: through the candidates and the log-sum-exp too."""
+    logits = scores.logits().copy()
+    shift = float(log_sum_exp(logits)) - scores.log_sum_exp
+    rest = np.minimum(logits, scores.values[-1])
+    rest[scores.ids] = scores.values
+    return np.asarray(rest + shift)
+
+
+def _kind(name: str) -> tuple[str, str]:
+    return {
+        "last_hidden_state": ("encoder", "hidden states"),
+        "cross": ("decoder_init", "cross-attention cache"),
+        "present": ("decoder_with_past", "self-attention cache"),
+        "logits": ("decoder_with_past", "logits of cached steps"),
+    }[name.partition(".")[0]]
+
+
+def _in_order(names: set[str]) -> list[str]:
+    stages = ["last_hidden_state", "cross", "present", "logits"]
+
+    def place(name: str) -> tuple[int, int, str]:
+        stage, *rest = name.split(".")
+        return stages.index(stage), int(rest[0]) if rest else 0, name
+
+    return sorted(names, key=place)

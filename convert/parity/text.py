@@ -1,0 +1,81 @@
+"""The bundle's tokenizer and whole generations against transformers'."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from convert.parity.reference import Generation
+from convert.parity.report import Check
+from convert.parity.samples import AWKWARD
+from runtime.model import Model
+from runtime.text.tokenizer import Tokenizer
+
+_CHAT = [{"role": "user", "content": "What is a tercet?"}]
+
+
+def compare_tokenizer(original: Any, tokenizer: Tokenizer, samples: Sequence[str]) -> Check:
+    specials = " and ".join(tokenizer.spec.special_tokens.values())
+    texts = [*samples, *AWKWARD, f"{specials}again"]
+    failure = next(_tokenizer_differences(original, tokenizer, texts), None)
+    result = "differs" if failure else f"{len(texts)} texts identical"
+    return Check("tokenizer", "ids and decoded text", result, failure)
+
+
+def _tokenizer_differences(original: Any, tokenizer: Tokenizer, texts: list[str]) -> Iterator[str]:
+    frame = tokenizer.spec.source_frame
+    for text in texts:
+        want, got = (
+            original(text)["input_ids"],
+            [*frame.before, *tokenizer.encode(text), *frame.after],
+        )
+        if want != got:
+            yield f"The tokenizer gives {text[:60]!r} the ids {got[:20]}, not {want[:20]}."
+        ids = tokenizer.encode(text, as_target=True)
+        want, decoded = original.decode(ids, skip_special_tokens=True), tokenizer.decode(ids)
+        if want != decoded:
+            yield f"The tokenizer decodes {ids[:20]} as {decoded[:60]!r}, not {want[:60]!r}."
+    if tokenizer.spec.chat_template is not None:
+        from runtime.text.chat import render_chat
+
+        try:
+            want = original.apply_chat_template(_CHAT, add_generation_prompt=True, tokenize=False)
+        except Exception:  # a template may demand more than one plain message
+            return
+        if (prompt := render_chat(tokenizer.spec, _CHAT)) != want:
+            yield f"The chat template gives {prompt!r}, not {want!r}."
+
+
+def compare_generations(
+    model: Model, expected: Sequence[Generation], what: str, tolerance: float
+) -> tuple[Check, int]:
+    """Generate from each input alone and from all in a batch. Also counts the ties."""
+    options = expected[0].options
+
+    def search(inputs: list[list[int]]) -> list[Any]:
+        masks = [[1] * len(ids) for ids in inputs]
+        return [best for best, *_ in model.search(inputs, attention_mask=masks, **options)]
+
+    inputs = [generation.ids for generation in expected]
+    found = [best for ids in inputs for best in search([ids])]
+    found += search(inputs) if len(inputs) > 1 else []
+    same, ties, failure = 0, 0, None
+    for want, got in zip([*expected, *expected], found, strict=False):
+        if got.token_ids == want.tokens:
+            same += 1
+        elif _is_tie(want, got.token_ids, got.score, tolerance):
+            ties += 1
+        elif failure is None:
+            failure = f"Generation ({what}) gives {got.token_ids}, and eager mode {want.tokens}."
+    return Check("generation", what, f"{same} of {len(found)} identical", failure), ties
+
+
+def _is_tie(want: Generation, tokens: list[int], score: float, tolerance: float) -> bool:
+    """Whether eager mode itself scores the two outputs alike where they part."""
+    if want.score is not None:
+        return abs(score - want.score) <= tolerance * max(1, abs(want.score))
+    for theirs, ours, scores in zip(want.tokens, tokens, want.step_scores, strict=False):
+        if theirs != ours:
+            scale = np.abs(scores[np.isfinite(scores)]).max()
+            return bool(scores[theirs] - scores[ours] <= tolerance * scale)
+    return False

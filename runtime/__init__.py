@@ -1,0 +1,29 @@
+"""Run Tercet bundles: bundle in, text out."""
+
+from runtime.decoding.search import Hypothesis
+from runtime.errors import (
+    BundleError,
+    DeviceError,
+    InputError,
+    OptionError,
+    TercetError,
+    TercetWarning,
+)
+from runtime.loading import load
+from runtime.model import Model
+from runtime.shortcut import generate
+from runtime.version import __version__
+
+__all__ = [
+    "BundleError",
+    "DeviceError",
+    "Hypothesis",
+    "InputError",
+    "Model",
+    "OptionError",
+    "TercetError",
+    "TercetWarning",
+    "__version__",
+    "generate",
+    "load",
+]

@@ -1,0 +1,1 @@
+"""Sessions, devices and caches, behind the step interface."""

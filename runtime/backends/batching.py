@@ -1,0 +1,40 @@
+"""How much work goes into one batch, and into one run of a graph."""
+
+from collections.abc import Iterator, Sequence
+
+from runtime.request import Request
+
+MAX_SEQUENCES = 128  # beams and samples included
+TOKENS_PER_RUN = 1024  # enough to keep the cores busy; more only takes memory
+_CACHE_BUDGET = 1 << 30
+_TYPICAL_OUTPUT = 64
+
+
+def room(running: Sequence[Request], waiting: Sequence[Request], slot_bytes: int) -> int:
+    """How many of `waiting` fit beside `running`, if a cached token takes `slot_bytes`."""
+    sequences = longest = 0
+    for count, request in enumerate([*running, *waiting], 1):
+        width = request.options.width
+        sequences += width
+        longest = max(longest, request.size + width * _TYPICAL_OUTPUT)
+        full = sequences > MAX_SEQUENCES or count * longest * slot_bytes > _CACHE_BUDGET
+        if full and count > max(1, len(running)):
+            joining = count - 1 - len(running)
+            # Reading a few inputs at once costs much less than reading each alone.
+            return joining if joining >= len(running) // 16 else 0
+    return len(waiting)
+
+
+def runs(lengths: Sequence[int]) -> Iterator[range]:
+    """Cut rows into runs of neighbours that need little padding. A length of 0 is left out."""
+    start = longest = total = 0
+    for row, length in enumerate(lengths):
+        padded = (row + 1 - start) * max(longest, length)
+        if total and (not length or padded > min(TOKENS_PER_RUN, 1.25 * (total + length) + 32)):
+            yield range(start, row)
+            longest = total = 0
+        if not total:
+            start = row
+        longest, total = max(longest, length), total + length
+    if total:
+        yield range(start, len(lengths))

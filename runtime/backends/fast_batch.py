@@ -1,0 +1,153 @@
+"""The step interface over in-place caches. Requests join and leave between any two steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from runtime.backends import batching
+from runtime.backends.cache import Cache, cache_names, power_of_two
+from runtime.backends.memory import Move
+from runtime.backends.runner import Feed, Window
+from runtime.backends.slots import Slots
+from runtime.backends.step import Array, Asks, Scores
+from runtime.request import Node, Request
+
+if TYPE_CHECKING:
+    from runtime.backends.fast import FastBackend
+
+_FIRST_SLOTS = 128
+_SOURCE_ROUNDING = 8
+_PROMPT_CHUNK = 512  # attention needs memory by this times the length
+_KEPT_WHEN_IDLE = 32 << 20  # bytes of cache worth keeping for the next call
+
+
+@dataclass(eq=False)
+class _Row:
+    request: Request
+    slots: Slots = field(default_factory=Slots)
+    released: bool = False
+
+
+class FastBatch:
+    """The running requests fill the first rows of the caches, with no gaps."""
+
+    def __init__(self, backend: FastBackend) -> None:
+        self._backend = backend
+        self._runner = backend.runner()
+        self._rows: list[_Row] = []
+        self._row_of: dict[Request, _Row] = {}
+        self._allocate()
+
+    def room(self, waiting: Sequence[Request]) -> int:
+        return batching.room(list(self._row_of), waiting, self._own.slot_bytes)
+
+    def admit(self, requests: Sequence[Request]) -> None:
+        self._close_gaps()
+        first = len(self._rows)
+        rows = max(self._own.rows if first else 1, power_of_two(first + len(requests)))
+        self._own.resize(rows, self._own.slots, [len(row.slots) for row in self._rows])
+        if self._cross is not None:
+            self._add_sources(self._cross, [request.source for request in requests])
+        for request in requests:
+            self._rows.append(self._row_of.setdefault(request, _Row(request)))
+
+    def step(self, asks: Asks) -> dict[Request, list[Scores]]:
+        self._close_gaps()
+        missing = [self._missing(index, asks) for index in range(len(self._rows))]
+        scores: dict[Node, Scores] = {}
+        for run in batching.runs([len(nodes) for nodes in missing]):
+            # Only a row alone in its run can be longer than a chunk.
+            for start in range(0, max(len(missing[index]) for index in run), _PROMPT_CHUNK):
+                chunks = [missing[index][start : start + _PROMPT_CHUNK] for index in run]
+                scores.update(self._run(run, chunks, asks))
+        return {request: [scores[node] for node in nodes] for request, nodes in asks.items()}
+
+    def release(self, request: Request) -> None:
+        self._row_of.pop(request).released = True
+        if not self._row_of:
+            self._rows = []
+            caches = filter(None, (self._own, self._cross))
+            if (
+                sum(cache.rows * cache.slots * cache.slot_bytes for cache in caches)
+                > _KEPT_WHEN_IDLE
+            ):
+                self._runner.forget()
+                self._allocate()
+
+    def tensors(self, request: Request) -> dict[str, Array]:
+        """A request's cached keys and values, each [heads, tokens, head size], for parity."""
+        self._close_gaps()
+        row = self._row_of[request]
+        found = {}
+        caches = [
+            ("cross", self._cross, len(request.source)),
+            ("present", self._own, len(row.slots)),
+        ]
+        for prefix, cache, length in caches:
+            if cache is not None:
+                planes = self._backend.memory.read(cache.block)[
+                    :, self._rows.index(row), :, :length
+                ]
+                found |= dict(zip(cache_names(prefix, cache.layers), planes.copy(), strict=True))
+        return found
+
+    def _allocate(self) -> None:
+        memory, cross_shape = self._backend.memory, self._backend.network.cross_cache
+        self._own = Cache(memory, self._backend.self_shape, 1, _FIRST_SLOTS)
+        self._cross = cross_shape and Cache(memory, cross_shape, 1, _SOURCE_ROUNDING)
+
+    def _add_sources(self, cross: Cache, sources: list[list[int]]) -> None:
+        held = [len(row.request.source) for row in self._rows]
+        lengths = [len(source) for source in sources]
+        needed = -(-max(held + lengths) // _SOURCE_ROUNDING) * _SOURCE_ROUNDING
+        # Cross-attention costs by the capacity, so that follows the longest source down too.
+        slots = cross.slots if needed <= cross.slots <= 1.25 * needed else needed
+        cross.resize(self._own.rows, slots, held)
+        for run in batching.runs(lengths):
+            moves = [Move(at, range(lengths[i]), len(held) + i) for at, i in enumerate(run)]
+            cross.copy(moves, self._backend.cross_cache(sources[run.start : run.stop]))
+
+    def _close_gaps(self) -> None:
+        """Move the last rows into the places of those released."""
+        rows, own, cross = self._rows, [], []
+        while len(rows) > len(self._row_of):
+            last = rows.pop()
+            if not last.released:
+                gap = next(index for index, row in enumerate(rows) if row.released)
+                rows[gap] = last
+                own.append(Move(len(rows), range(len(last.slots)), gap))
+                cross.append(Move(len(rows), range(len(last.request.source)), gap))
+        if own:
+            self._own.copy(own)
+            if self._cross is not None:
+                self._cross.copy(cross)
+
+    def _missing(self, index: int, asks: Asks) -> list[Node]:
+        """The nodes that a row must compute, once it has dropped those that it no longer needs."""
+        row = self._rows[index]
+        if row.request not in asks:
+            return []
+        nodes, needed = row.slots.missing(asks[row.request])
+        if moved := row.slots.retain(needed):
+            self._own.copy([Move(index, moved[1], index, moved[0])])
+        return nodes
+
+    def _run(self, run: range, chunks: list[list[Node]], asks: Asks) -> dict[Node, Scores]:
+        rows = self._rows[run.start : run.stop]
+        needed = max(len(row.slots) for row in rows) + self._runner.padded(max(map(len, chunks)))
+        if needed > self._own.slots:
+            lengths = [len(row.slots) for row in self._rows]
+            self._own.resize(self._own.rows, power_of_two(needed), lengths)
+        feeds, scored = [], []
+        for row, nodes in zip(rows, chunks, strict=True):
+            asked = set(asks[row.request])
+            places = [place for place, node in enumerate(nodes) if node in asked]
+            scored += [nodes[place] for place in places]
+            row.slots.append(nodes)
+            feeds.append(Feed(row.slots, nodes, places, len(row.request.source)))
+        scores = self._runner.run(feeds, Window(self._own, self._cross, run.start, len(run)))
+        return dict(
+            zip(scored, scores, strict=False)
+        )  # a run scores one token even if none is asked

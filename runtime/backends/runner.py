@@ -1,0 +1,123 @@
+"""One run of the fast layout's decoder-with-past graph, over some rows of the caches."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runtime.backends.cache import Cache
+from runtime.backends.sessions import Session
+from runtime.backends.slots import HIDDEN, Slots
+from runtime.backends.step import CANDIDATES, Array, Scores, split_scores
+from runtime.request import Node
+
+
+class Feed(NamedTuple):
+    """The tokens that one row takes in one run. They are the last of its slots."""
+
+    slots: Slots
+    nodes: Sequence[Node]
+    scored: Sequence[int]  # which of them need scores
+    source_length: int
+
+
+class Window(NamedTuple):
+    """The rows that a run reads and writes."""
+
+    own: Cache
+    cross: Cache | None
+    first_row: int
+    rows: int
+
+    def bind(self, binding: Any) -> None:
+        # With input and output on one buffer, attention appends in place.
+        self.own.bind(binding.bind_input, "past", self.first_row, self.rows)
+        self.own.bind(binding.bind_output, "present", self.first_row, self.rows)
+        if self.cross is not None:
+            self.cross.bind(binding.bind_input, "cross", self.first_row, self.rows)
+
+
+def step_inputs(feeds: Sequence[Feed], window: Window, width: int, slots: int) -> dict[str, Array]:
+    """The graph's inputs, padded to the window's rows, `width` tokens and `slots` slots."""
+    padding = [0] * width
+    idle = window.rows - len(feeds)
+    tokens, positions, starts, counts, scored = [], [], [], [], []
+    for row, feed in enumerate(feeds):
+        count = len(feed.nodes)
+        tokens.append([node.token for node in feed.nodes] + padding[count:])
+        positions.append([node.position for node in feed.nodes] + padding[count:])
+        starts.append(len(feed.slots) - count)
+        counts.append(count)
+        scored += [row * width + index for index in feed.scored]
+    inputs = {
+        "input_ids": np.array(tokens + [padding] * idle, np.int64),
+        "position_ids": np.array(positions + [padding] * idle, np.int64),
+        "past_lengths": np.array(starts + [0] * idle, np.int64),
+        "new_lengths": np.array(counts + [0] * idle, np.int64),
+        "scored": np.array(scored or [0], np.int64),
+    }
+    # In a plain sequence, a slot's position is its index.
+    distances = inputs["position_ids"][:, :, None] - np.arange(slots)
+    for row, feed in enumerate(feeds):
+        if not feed.slots.is_chain():
+            distances[row, : counts[row]] = HIDDEN
+            distances[row, : counts[row], : len(feed.slots)] = feed.slots.distances(starts[row])
+    inputs["distances"] = distances
+    if window.cross is not None:
+        lengths = np.array([feed.source_length for feed in feeds] + [1] * idle)
+        inputs["source_mask"] = (np.arange(window.cross.slots) < lengths[:, None]).astype(np.int64)
+    return inputs
+
+
+def step_outputs(count: int, vocab_size: int) -> dict[str, tuple[tuple[int, ...], type]]:
+    """The shape and type of each output other than the cache, for `count` scored tokens."""
+    top = min(CANDIDATES, vocab_size)
+    return {
+        "top_ids": ((count, top), np.int64),
+        "top_logits": ((count, top), np.float32),
+        "log_sum_exp": ((count,), np.float32),
+        "logits": ((count, vocab_size), np.float32),
+    }
+
+
+class Runner:
+    """Runs the graph on the host, at the exact size of the work."""
+
+    def __init__(self, session: Session, vocab_size: int) -> None:
+        self._session = session
+        self._vocab_size = vocab_size
+        self._bindings: dict[tuple[int, int], Any] = {}
+        self._blocks: tuple[object, object] = (None, None)
+
+    def padded(self, width: int) -> int:
+        """How many slots a run may write in each row, to add `width` tokens."""
+        return width
+
+    def run(self, feeds: Sequence[Feed], window: Window) -> list[Scores]:
+        width = max(len(feed.nodes) for feed in feeds)
+        inputs = step_inputs(feeds, window, width, max(width, *(len(f.slots) for f in feeds)))
+        binding = self._binding(window)
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, array)
+        outputs = []
+        for name, (shape, kind) in step_outputs(len(inputs["scored"]), self._vocab_size).items():
+            array: Array = np.empty(shape, kind)
+            binding.bind_output(name, "cpu", 0, kind, shape, array.ctypes.data)
+            outputs.append(array)
+        self._session.run_with_iobinding(binding)
+        ids, values, log_sum_exps, logits = outputs
+        return split_scores(ids, values, log_sum_exps, logits.__getitem__)
+
+    def forget(self) -> None:
+        """Let go of the caches."""
+        self._bindings, self._blocks = {}, (None, None)
+
+    def _binding(self, window: Window) -> Any:
+        blocks = (window.own.block, window.cross and window.cross.block)
+        if blocks != self._blocks:
+            self._bindings, self._blocks = {}, blocks
+        key = (window.first_row, window.rows)
+        if key not in self._bindings:
+            self._bindings[key] = self._session.io_binding()
+            window.bind(self._bindings[key])
+        return self._bindings[key]

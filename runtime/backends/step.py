@@ -1,0 +1,110 @@
+"""The step interface: all that decoding knows of models, devices and ensembles."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.request import Node, Request
+
+Array = NDArray[Any]
+Asks = Mapping[Request, Sequence[Node]]
+
+CANDIDATES = 64  # how many of the best tokens a step hands to the host
+
+
+class Scores:
+    """The logits of the token after one node: the best few at hand, and all of them on demand."""
+
+    __slots__ = ("_fetch", "_row", "ids", "log_sum_exp", "values")
+
+    def __init__(
+        self, ids: Array, values: Array, log_sum_exp: float, fetch: Callable[[int], Array], row: int
+    ) -> None:
+        self.ids = ids  # best first; no other token scores above the last
+        self.values = values
+        self.log_sum_exp = log_sum_exp
+        self._fetch = fetch
+        self._row = row
+
+    def logits(self) -> Array:
+        """The whole vocabulary. It must not be written to, and lasts until the next step."""
+        return self._fetch(self._row)
+
+    def log_prob(self, token: int) -> float:
+        if self.ids[0] == token:
+            return float(self.values[0]) - self.log_sum_exp
+        found = np.flatnonzero(self.ids == token)
+        value = self.values[found[0]] if len(found) else self.logits()[token]
+        return float(value) - self.log_sum_exp
+
+
+def split_scores(
+    ids: Array, values: Array, log_sum_exps: Array, fetch: Callable[[int], Array]
+) -> list[Scores]:
+    """One `Scores` for each row of a graph's outputs."""
+    rows = zip(ids, values, log_sum_exps.tolist(), strict=True)
+    return [Scores(*row, fetch, index) for index, row in enumerate(rows)]
+
+
+def rank(logits: Array) -> list[Scores]:
+    """`Scores` for rows of logits that are already on the host."""
+    ids = np.stack([best_indices(row, CANDIDATES) for row in logits])
+    values = np.take_along_axis(logits, ids, axis=1)
+    return split_scores(ids, values, log_sum_exp(logits), logits.__getitem__)
+
+
+def best_indices(values: Array, count: int) -> Array:
+    """Where the `count` largest values are, largest first, and earliest first among equals."""
+    if len(values) > 64 * count:
+        # The best of each of `count` or more groups bound the answer, and spare a full partition.
+        groups = values[: len(values) // (8 * count) * 8 * count].reshape(-1, 8 * count).max(axis=0)
+        near = np.flatnonzero(~(values < np.partition(groups, -count)[-count]))
+        return near[np.argsort(-values[near], kind="stable")[:count]]
+    return np.argsort(-values, kind="stable")[:count]
+
+
+def log_sum_exp(values: Array) -> Array:
+    """Over the last axis."""
+    top = values.max(axis=-1, keepdims=True)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(top[..., 0] + np.log(np.exp(values - top).sum(axis=-1)))
+
+
+class Batch(Protocol):
+    """The caches of the requests that are decoded together. One thread uses it at a time."""
+
+    def room(self, waiting: Sequence[Request]) -> int:
+        """How many of `waiting`, from the first on, may join now. An empty batch takes one or more."""
+
+    def admit(self, requests: Sequence[Request]) -> None:
+        """Encode the requests' sources, and give each a cache."""
+
+    def step(self, asks: Asks) -> dict[Request, list[Scores]]:
+        """Score the token after each asked node; parents come before their children.
+
+        Ancestors that the cache lacks are computed on the way, which is how prompts are read.
+        Whatever is not an ancestor of an asked node may be forgotten, which is how to rewind.
+        """
+
+    def release(self, request: Request) -> None:
+        """Free a request's cache."""
+
+
+class Backend(Protocol):
+    """A loaded model. Its batches are independent of each other."""
+
+    @property
+    def device(self) -> str: ...
+
+    def open(self) -> Batch: ...
+
+
+def pad_right(rows: Sequence[Sequence[int]]) -> tuple[Array, Array]:
+    """Rows of ids as one array, and the mask of the real ones."""
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    ids = np.zeros(mask.shape, np.int64)
+    ids[mask] = [token for row in rows for token in row]
+    return ids, mask.astype(np.int64)

@@ -1,0 +1,102 @@
+"""Waiting for a call's jobs, from a thread or from asyncio. Giving up on a call cancels them."""
+
+import queue
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from runtime.decoding.engine import Engine
+from runtime.decoding.loop import Job
+from runtime.decoding.search import Search
+from runtime.text.streaming import TextStream
+from runtime.text.tokenizer import Tokenizer
+
+
+def run(engine: Engine, jobs: Sequence[Job]) -> list[Any]:
+    outcomes: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+    for job in jobs:
+        job.future.add_done_callback(outcomes.put)
+    try:
+        engine.submit(jobs)
+        for _ in jobs:
+            outcomes.get().result()  # the first failure ends the call
+        return [job.future.result() for job in jobs]
+    finally:
+        for job in jobs:
+            job.future.cancel()
+
+
+async def run_async(engine: Engine, jobs: Sequence[Job]) -> list[Any]:
+    import asyncio  # slow to import, and loaded already by whoever awaits this
+
+    try:
+        engine.submit(jobs)
+        return await asyncio.gather(*(asyncio.wrap_future(job.future) for job in jobs))
+    finally:
+        for job in jobs:
+            job.future.cancel()
+
+
+class _Pieces:
+    """Turns the tokens that a job reports into text. `None` marks the job's end."""
+
+    def __init__(self, job: Job, tokenizer: Tokenizer, send: Callable[[int | None], None]) -> None:
+        request = job.request
+        self._job = job
+        self._send = send
+        self._sent = request.output_start
+        context = request.prompt[: self._sent] if request.continues_text else []
+        self._text = TextStream(tokenizer, context)
+        job.observe = self._observe
+        job.future.add_done_callback(lambda _: send(None))
+
+    def _observe(self, search: Search) -> None:
+        for sequence in search.paths or search.endings:
+            for token in sequence.history[self._sent :]:
+                self._send(token)
+            self._sent = len(sequence.history)
+
+    def text(self, token: int | None) -> str:
+        if token is not None:
+            return self._text.push(token)
+        self._job.future.result()
+        return self._text.finish()
+
+
+def stream(engine: Engine, job: Job, tokenizer: Tokenizer) -> Iterator[str]:
+    tokens: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+    pieces = _Pieces(job, tokenizer, tokens.put)
+    try:
+        engine.submit([job])
+        while True:
+            token = tokens.get()
+            if text := pieces.text(token):
+                yield text
+            if token is None:
+                return
+    finally:
+        job.future.cancel()
+
+
+async def stream_async(engine: Engine, job: Job, tokenizer: Tokenizer) -> AsyncGenerator[str, None]:
+    import asyncio
+
+    tokens: asyncio.Queue[int | None] = asyncio.Queue()
+    event_loop = asyncio.get_running_loop()
+
+    def send(token: int | None) -> None:
+        with suppress(RuntimeError):  # the event loop has closed, so nobody is listening
+            event_loop.call_soon_threadsafe(tokens.put_nowait, token)
+
+    pieces = _Pieces(job, tokenizer, send)
+    try:
+        engine.submit([job])
+        while True:
+            token = await tokens.get()
+            if text := pieces.text(token):
+                yield text
+            if token is None:
+                return
+    finally:
+        job.future.cancel()

@@ -1,0 +1,85 @@
+"""A command-line flag for each decoding option."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from runtime.errors import OptionError
+
+_JSON = "JSON"
+
+_FLAGS: dict[str, tuple[Any, str]] = {
+    "max_new_tokens": (int, "Stop after this many new tokens."),
+    "max_length": (int, "The same, counting the prompt or start token."),
+    "min_new_tokens": (int, "Do not end before this many new tokens."),
+    "min_length": (int, "The same, counting the prompt or start token."),
+    "stop_strings": (list[str], "Stop once this text appears. Repeatable."),
+    "num_beams": (int, "Beam search with this many beams."),
+    "num_return_sequences": (int, "Outputs for each input."),
+    "length_penalty": (float, "Beam scores are divided by length to this power."),
+    "early_stopping": (_JSON, "true, false or never."),
+    "do_sample": (bool, "Sample instead of taking the best token."),
+    "temperature": (float, "Divide the logits by this before sampling."),
+    "top_k": (int, "Sample among this many tokens; 0 for all."),
+    "top_p": (float, "Sample among the tokens that hold this much probability."),
+    "min_p": (float, "Drop tokens below this share of the best one's probability."),
+    "seed": (int, "Make sampling repeatable."),
+    "repetition_penalty": (float, "Above 1, discourage tokens that were already seen."),
+    "no_repeat_ngram_size": (int, "Never repeat an n-gram of this size."),
+    "encoder_no_repeat_ngram_size": (int, "Never copy an n-gram of this size from the input."),
+    "bad_words_ids": (_JSON, "Banned id sequences, such as [[5],[6,7]]."),
+    "suppress_tokens": (_JSON, "Banned ids, such as [5,6]."),
+    "begin_suppress_tokens": (_JSON, "Ids banned as the first token."),
+    "forced_bos_token_id": (_JSON, "The first token; null for none."),
+    "forced_eos_token_id": (_JSON, "The last token at the length limit; null for none."),
+    "renormalize_logits": (bool, "Normalise scores again after filtering."),
+    "bos_token_id": (int, "The beginning-of-text id."),
+    "eos_token_id": (_JSON, "The end id, or a list of them."),
+    "pad_token_id": (int, "The padding id."),
+    "decoder_start_token_id": (int, "The id that the decoder starts from."),
+    "template": (str, "Wrap each input, such as 'summarize: {}'."),
+    "add_special_tokens": (bool, "Add the tokenizer's start and end tokens."),
+    "truncate": (bool, "Cut over-long inputs instead of refusing them."),
+    "max_input_tokens": (int, "The longest input."),
+    "source_lang": (str, "The input's language, for multilingual models."),
+    "target_lang": (str, "The output's language, for multilingual models."),
+    "target_prefix": (str, "Text that the output must begin with."),
+}
+
+
+def with_decoding_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer a command's `**flags` as one parameter for each option."""
+    signature = inspect.signature(command)
+    *own, _ = signature.parameters.values()
+    for name, (kind, summary) in _FLAGS.items():
+        is_json = kind is _JSON
+        option = typer.Option(help=summary, metavar=_JSON if is_json else None, show_default=False)
+        annotation = Annotated[(str if is_json else kind) | None, option]  # type: ignore[valid-type]
+        own.append(
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+            )
+        )
+    command.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
+    return command
+
+
+def options_from(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that the user gave."""
+    return {
+        name: _parse(name, value) if _FLAGS[name][0] is _JSON else value
+        for name, value in flags.items()
+        if value is not None
+    }
+
+
+def _parse(name: str, text: str) -> Any:
+    if name == "early_stopping" and text.lower() == "never":
+        return "never"
+    try:
+        return msgspec.json.decode(text.lower().encode(errors="replace"))
+    except msgspec.DecodeError:
+        raise OptionError(f"--{name.replace('_', '-')}: {_FLAGS[name][1]} Got {text!r}.") from None

@@ -1,0 +1,1 @@
+"""Options, score filters, search strategies and the loop that drives them."""

@@ -1,0 +1,111 @@
+"""What the decoding loop asks of a strategy, and what the generating ones have in common."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol, Self
+
+from runtime.backends.step import Scores
+from runtime.decoding.filters import Choices, Filters, History
+from runtime.decoding.options import as_list
+from runtime.decoding.sampling import Sampler
+from runtime.errors import OptionError
+from runtime.request import Node, Request
+from runtime.text.stopping import StopStrings
+from runtime.text.tokenizer import Tokenizer
+
+FinishReason = Literal["eos", "stop", "length"]
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """One output. `token_ids` has no prompt or start token, and keeps the end token."""
+
+    text: str
+    token_ids: list[int]
+    score: float
+    finish_reason: FinishReason
+    truncated: bool  # its input was cut
+
+
+class Strategy(Protocol):
+    def asks(self) -> list[Node]:
+        """The nodes whose scores it needs next; none once it has finished."""
+
+    def advance(self, scores: Sequence[Scores]) -> None:
+        """Take the scores of the asked nodes."""
+
+    def result(self) -> Any: ...
+
+
+class Path(NamedTuple):
+    """A sequence that is still growing."""
+
+    node: Node
+    history: History
+    score: float
+    lane: int = 0
+
+
+class Ending(NamedTuple):
+    score: float
+    history: History
+    reason: FinishReason
+
+
+class Search(ABC):
+    """A strategy that generates. `advance` replaces its state, so a shallow copy is a fork."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer, lanes: int) -> None:
+        self.request = request
+        self._tokenizer = tokenizer
+        self._filters = Filters(request)
+        self._sampler = Sampler(request) if request.options.do_sample else None
+        self._ends = set(as_list(request.options.eos_token_id))
+        stop_strings = as_list(request.options.stop_strings)
+        self._stop = StopStrings(stop_strings, tokenizer) if stop_strings else None
+        node = request.tree.chain(request.prompt)[-1]
+        self.paths = [Path(node, tuple(request.prompt), 0.0, lane) for lane in range(lanes)]
+        self.endings: list[Ending] = []
+
+    def asks(self) -> list[Node]:
+        return [path.node for path in self.paths]
+
+    @abstractmethod
+    def advance(self, scores: Sequence[Scores]) -> None: ...
+
+    def fork(self) -> Self:
+        return copy.copy(self)
+
+    def result(self) -> list[Hypothesis]:
+        if not self.endings:
+            raise OptionError("The options ban every token, so no output can be finished.")
+        request, start = self.request, self.request.output_start
+        context = request.prompt[:start] if request.continues_text else []
+        best = sorted(self.endings, key=lambda ending: -ending.score)
+        return [
+            Hypothesis(
+                self._tokenizer.decode(history[start:], context),
+                list(history[start:]),
+                score,
+                reason,
+                request.truncated,
+            )
+            for score, history, reason in best[: request.options.num_return_sequences]
+        ]
+
+    def _choices(self, scores: Sequence[Scores], count: int) -> list[Choices]:
+        """Each path's best `count` tokens or, when sampling, all that can be drawn."""
+        histories = [path.history for path in self.paths]
+        if self._sampler is None:
+            return self._filters.choices(scores, histories, count)
+        choices = self._filters.choices(scores, histories, self._sampler.count)
+        return [self._sampler.narrow(choice) for choice in choices]
+
+    def _finish_reason(self, history: History) -> FinishReason | None:
+        if history[-1] in self._ends:
+            return "eos"
+        if self._stop is not None and self._stop.reached(history):
+            return "stop"
+        return "length" if len(history) >= self.request.max_length else None

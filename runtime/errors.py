@@ -1,0 +1,39 @@
+"""Expected failures. Each message names the cause and, where there is one, the cure."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TercetError(Exception):
+    """The base of every expected failure."""
+
+
+class BundleError(TercetError):
+    """A bundle is missing, damaged or of an unknown format."""
+
+
+class InputError(TercetError, ValueError):
+    """A text, a list of token ids or an input file cannot be used."""
+
+
+class OptionError(TercetError, ValueError):
+    """An option is unknown, unsupported or out of range."""
+
+
+class DeviceError(TercetError):
+    """A device is unavailable, out of memory, or gives wrong results."""
+
+
+class TercetWarning(UserWarning):
+    """The call went through, but perhaps not as the caller meant."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the closest choice, or nothing if none is close."""
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def brief(error: BaseException) -> str:
+    """A library's message, on one line of bounded length."""
+    return " ".join(str(error).split())[:400] or type(error).__name__

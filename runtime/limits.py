@@ -1,0 +1,10 @@
+"""The limits on a call. They are checked before anything is allocated for it."""
+
+DEFAULT_INPUT_TOKENS = 4096  # for encoders without a position table
+DEFAULT_NEW_TOKENS = 1024
+MAX_SOURCE_TOKENS = 16_384  # an encoder's attention needs memory by the square of this
+MAX_INPUT_CHARACTERS = 2_000_000
+MAX_NEW_TOKENS = 65_536
+MAX_BEAMS = 64
+MAX_QUEUED_INPUTS = 500_000
+MAX_THREADS = 1024

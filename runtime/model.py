@@ -1,0 +1,143 @@
+"""A loaded model: the interface that apps call."""
+
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import aclosing
+from functools import partial
+from typing import Any, Self
+
+from runtime import calls
+from runtime.backends.step import Backend
+from runtime.decoding.beam import BeamSearch
+from runtime.decoding.engine import Engine
+from runtime.decoding.greedy import GreedySearch
+from runtime.decoding.loop import Job
+from runtime.decoding.scoring import TargetScoring
+from runtime.decoding.search import Hypothesis, Search
+from runtime.errors import InputError, OptionError
+from runtime.inputs import Input, listed, warn
+from runtime.reader import Reader
+from runtime.request import Request
+
+
+class Model:
+    """Made by `runtime.load`. Threads and tasks may share it; their calls are batched together.
+
+    An input is a string, a list of token ids or a list of chat messages. Each method takes one
+    input and returns one result, or takes a list and returns a list in the same order.
+    """
+
+    def __init__(self, backend: Backend, reader: Reader) -> None:
+        self.device = backend.device
+        self.reader = reader
+        self.engine = Engine(backend)
+
+    @property
+    def languages(self) -> list[str]:
+        """The codes that `source_lang` and `target_lang` take; empty for most models."""
+        languages = self.reader.tokenizer.spec.languages
+        return list(languages.ids) if languages else []
+
+    def generate(self, inputs: Input | Sequence[Input], /, **options: Any) -> Any:
+        """The output text; with `num_return_sequences` above 1, a list of texts for each input."""
+        items, alone = listed(inputs)
+        jobs = self.jobs(items, options)
+        return _texts(jobs, calls.run(self.engine, jobs), alone)
+
+    async def agenerate(self, inputs: Input | Sequence[Input], /, **options: Any) -> Any:
+        """`generate`, without blocking the event loop."""
+        import asyncio
+
+        items, alone = listed(inputs)
+        jobs = await asyncio.to_thread(self.jobs, items, options)
+        return _texts(jobs, await calls.run_async(self.engine, jobs), alone)
+
+    def search(self, inputs: Input | Sequence[Input], /, **options: Any) -> Any:
+        """For each input, a list of `Hypothesis`, best first."""
+        items, alone = listed(inputs)
+        results = calls.run(self.engine, self.jobs(items, options))
+        return results[0] if alone else results
+
+    def score(
+        self, inputs: Input | Sequence[Input], targets: Input | Sequence[Input], **options: Any
+    ) -> Any:
+        """For each input, the log-probability of each token of its target."""
+        (items, alone), (wanted, _) = listed(inputs), listed(targets)
+        if len(items) != len(wanted):
+            raise InputError(f"There are {len(items)} inputs but {len(wanted)} targets.")
+        requests = self.reader.scoring_requests(items, wanted, options)
+        jobs = [Job(request, partial(TargetScoring, target=ids)) for request, ids in requests]
+        results = calls.run(self.engine, jobs)
+        return results[0] if alone else results
+
+    def stream(self, text: Input, /, **options: Any) -> Iterator[str]:
+        """Pieces of text that add up to what `generate` returns. Closing it stops the work."""
+        job = self._stream_job(text, options)
+
+        def pieces() -> Iterator[str]:
+            yield from calls.stream(self.engine, job, self.reader.tokenizer)
+            _report_cuts([job], [job.future.result()])
+
+        return pieces()
+
+    async def astream(self, text: Input, /, **options: Any) -> AsyncIterator[str]:
+        """`stream`, for `async for`."""
+        import asyncio
+
+        job = await asyncio.to_thread(self._stream_job, text, options)
+        async with aclosing(calls.stream_async(self.engine, job, self.reader.tokenizer)) as pieces:
+            async for piece in pieces:
+                yield piece
+        _report_cuts([job], [job.future.result()])
+
+    def close(self) -> None:
+        """Release the weights and caches. Calls in progress fail."""
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def jobs(self, items: Sequence[Any], options: Mapping[str, Any]) -> list[Job]:
+        """A checked search for each input, ready for the engine."""
+        return [Job(request, self._begin) for request in self.reader.requests(items, options)]
+
+    def _begin(self, request: Request) -> Search:
+        strategy = BeamSearch if request.options.num_beams > 1 else GreedySearch
+        return strategy(request, self.reader.tokenizer)
+
+    def _stream_job(self, text: Input, options: Mapping[str, Any]) -> Job:
+        items, alone = listed(text)
+        if not alone:
+            raise InputError("stream takes one input. For several, use generate.")
+        (job,) = self.jobs(items, options)
+        if job.request.options.width > 1:
+            raise OptionError(
+                "stream gives one sequence as it grows, and beams are not settled until the end. "
+                "Pass num_beams=1 (the checkpoint's default may be more) and one return sequence."
+            )
+        return job
+
+
+def _texts(jobs: Sequence[Job], results: Sequence[list[Hypothesis]], alone: bool) -> Any:
+    _report_cuts(jobs, results)
+    texts = [
+        [hypothesis.text for hypothesis in hypotheses]
+        if job.request.options.num_return_sequences > 1
+        else hypotheses[0].text
+        for job, hypotheses in zip(jobs, results, strict=True)
+    ]
+    return texts[0] if alone else texts
+
+
+def _report_cuts(jobs: Sequence[Job], results: Sequence[list[Hypothesis]]) -> None:
+    cut = sum(
+        any(job.request.was_cut_short(len(hypothesis.token_ids)) for hypothesis in hypotheses)
+        for job, hypotheses in zip(jobs, results, strict=True)
+    )
+    if cut:
+        warn(
+            f"{cut} of {len(jobs)} outputs reached the default length limit or the model's last "
+            "position, and may be cut short. max_new_tokens sets the limit."
+        )

@@ -1,0 +1,39 @@
+"""The manifest's probe: recorded on the CPU, and replayed to prove another device."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from runtime.backends.step import Backend, Scores
+from runtime.bundle import Probe
+from runtime.decoding.options import Options
+from runtime.request import Request
+
+_KEPT = 4  # tokens at each step
+
+
+def record_probe(backend: Backend, source: list[int], target: list[int], tolerance: float) -> Probe:
+    ids, log_probs = [], []
+    for scores in _steps(backend, source, target):
+        ids.append(scores.ids[:_KEPT].tolist())
+        log_probs.append([round(scores.log_prob(token), 5) for token in ids[-1]])
+    return Probe(
+        source=source, target=target, top_ids=ids, top_log_probs=log_probs, tolerance=tolerance
+    )
+
+
+def probe_error(backend: Backend, probe: Probe) -> float:
+    """The largest difference in log-probability; NaN if a score is not a number."""
+    steps = zip(_steps(backend, probe.source, probe.target), probe.top_ids, strict=False)
+    found = [[scores.log_prob(token) for token in ids] for scores, ids in steps]
+    return float(np.abs(np.subtract(found, probe.top_log_probs)).max())
+
+
+def _steps(backend: Backend, source: list[int], target: Sequence[int]) -> Iterator[Scores]:
+    """Two tokens at once and then one at a time, so that both kinds of step run."""
+    request = Request(source, list(target[:1]), 1, len(target) + 1, Options())
+    batch = backend.open()
+    batch.admit([request])
+    for node in request.tree.chain(target)[1:]:
+        yield batch.step({request: [node]})[request][0]
+    batch.release(request)

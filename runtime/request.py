@@ -1,0 +1,71 @@
+"""One input on its way through a model, and the tree of tokens that decoding grows for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from runtime.decoding.options import Options
+
+
+class Node:
+    """A token in the context of all its ancestors."""
+
+    __slots__ = ("parent", "position", "token")
+
+    def __init__(self, token: int, parent: Node | None) -> None:
+        self.token = token
+        self.parent = parent
+        self.position: int = 0 if parent is None else parent.position + 1
+
+
+class Tree:
+    """Keeps one node per token sequence, so that beams, samples and drafts share their work."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[tuple[Node | None, int], Node] = {}
+
+    def child(self, parent: Node | None, token: int) -> Node:
+        node = self._nodes.get((parent, token))
+        if node is None:
+            node = self._nodes[parent, token] = Node(token, parent)
+        return node
+
+    def chain(self, tokens: Iterable[int], parent: Node | None = None) -> list[Node]:
+        """The nodes of `tokens`, each following the one before."""
+        nodes = []
+        for token in tokens:
+            parent = self.child(parent, token)
+            nodes.append(parent)
+        return nodes
+
+
+@dataclass(eq=False)
+class Request:
+    source: list[int]  # what the encoder reads; empty for a decoder-only model
+    prompt: list[int]  # what the decoder reads before it first chooses
+    output_start: int  # where the output begins, which is inside the prompt if a prefix is forced
+    max_length: int  # of prompt and new tokens together
+    options: Options
+    truncated: bool = False
+    limit_was_chosen: bool = True  # by the caller or the checkpoint, so reaching it is no surprise
+    continues_text: bool = False  # the output carries on the input's sentence
+    members: list[Request] = field(default_factory=list)  # an ensemble's, one for each model
+
+    @cached_property
+    def tree(self) -> Tree:
+        return Tree()
+
+    def forget_tree(self) -> None:
+        """Free the nodes of a finished request, which its call may hold for long."""
+        for request in (self, *self.members):
+            vars(request).pop("tree", None)
+
+    def was_cut_short(self, output_tokens: int) -> bool:
+        """Whether an output of this size ran into a limit that nobody asked for."""
+        return not self.limit_was_chosen and self.output_start + output_tokens >= self.max_length
+
+    @property
+    def size(self) -> int:
+        return len(self.source) + len(self.prompt)

@@ -1,0 +1,68 @@
+"""How multilingual models are told which languages to translate between."""
+
+from collections.abc import Collection
+
+import msgspec
+
+from runtime.bundle import Frame, Languages
+from runtime.decoding.options import Options
+from runtime.errors import OptionError, suggestion
+
+
+def language_id(languages: Languages | None, code: str) -> int:
+    if languages is None:
+        raise OptionError(
+            "This model has no language codes; leave out source_lang and target_lang."
+        )
+    bare = code.removeprefix(">>").removesuffix("<<")
+    if bare not in languages.ids:
+        hint = suggestion(bare, languages.ids)
+        raise OptionError(f"Unknown language {code!r}.{hint} `model.languages` lists them.")
+    return languages.ids[bare]
+
+
+def in_language(frame: Frame, languages: Languages | None, code: str | None) -> Frame:
+    """A frame with its language token, if it has one, replaced by that of `code`."""
+    if code is None:
+        return frame
+    new = language_id(languages, code)
+    codes = set(languages.ids.values()) if languages else set()
+    before, after = (
+        [new if token in codes else token for token in side] for side in (frame.before, frame.after)
+    )
+    return Frame(before=before, after=after)
+
+
+def aim(languages: Languages | None, options: Options, given: Collection[str]) -> Options:
+    """The options with `target_lang` put in the model's own terms."""
+    if languages is None:
+        for code in filter(None, (options.source_lang, options.target_lang)):
+            language_id(None, code)
+        return options
+    if languages.target_goes == "source_tag":
+        if options.source_lang is not None:
+            raise OptionError("This model takes no source_lang, only a target_lang.")
+        return options
+    name = {"first_token": "forced_bos_token_id", "start_token": "decoder_start_token_id"}[
+        languages.target_goes
+    ]
+    code = options.target_lang
+    if code is None:
+        chosen = getattr(options, name)
+        code = next((code for code, token in languages.ids.items() if token == chosen), None)
+        if code is None and name in given:
+            return options
+        code = code or languages.default_target
+        if code is None:
+            raise needs_target(languages, f", or {name}=None if it was tuned to need none")
+    return msgspec.structs.replace(
+        options, **{name: language_id(languages, code), "target_lang": code}
+    )
+
+
+def needs_target(languages: Languages, alternative: str = "") -> OptionError:
+    example = next(iter(languages.ids))
+    return OptionError(
+        f"This model needs a target language. Pass one of `model.languages`, such as "
+        f"target_lang={example!r}{alternative}."
+    )
