@@ -9,11 +9,12 @@ from typing import Annotated
 import typer
 
 from convert.errors import ParityError
-from convert.parity.samples import read_samples
+from convert.parity.samples import MOST_SAMPLES
 from convert.settings import Settings
 from runtime.bundle import Format, Layout, Precision
 from runtime.cli import add_commands
 from runtime.commands.console import new_app, run_app, say
+from runtime.inputs import read_lines
 
 DRIFT_STATUS = 1
 
@@ -22,6 +23,13 @@ Samples = Annotated[
 ]
 Tolerance = Annotated[
     float | None, typer.Option(min=1e-9, max=1, help="The relative error that fp32 may have.")
+]
+MaxKl = Annotated[
+    float | None, typer.Option(min=0, help="The KL divergence that a lower precision may have.")
+]
+MinAgreement = Annotated[
+    float | None,
+    typer.Option(min=0, max=1, help="The top-1 agreement that a lower precision needs."),
 ]
 
 
@@ -33,15 +41,18 @@ def convert(
     ] = None,
     format: Annotated[Format, typer.Option()] = "onnx",
     layout: Annotated[Layout | None, typer.Option(help="Default: fast for ONNX.")] = None,
-    precision: Annotated[Precision | None, typer.Option(help="Default: fp32.")] = None,
+    precision: Annotated[
+        Precision | None, typer.Option(help="Default: fp32, or a GPTQ or AWQ checkpoint's own.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace an existing bundle.")] = False,
     samples: Samples = None,
     tolerance: Tolerance = None,
+    max_kl: MaxKl = None,
+    min_agreement: MinAgreement = None,
 ) -> None:
     """Convert a checkpoint to a bundle, and prove that it matches eager mode."""
-    settings = Settings(
-        format, layout, precision, read_samples(samples) if samples else (), tolerance
-    )
+    texts = tuple(read_lines(samples, MOST_SAMPLES)) if samples else ()
+    settings = Settings(format, layout, precision, texts, tolerance, max_kl, min_agreement)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up
     _quieten_libraries()
     from convert import pipeline
@@ -52,9 +63,8 @@ def convert(
         say(f"error: {error}")
         raise typer.Exit(DRIFT_STATUS) from None
     say("\nUse it from Python:")
-    print(
-        f'import runtime; print(runtime.generate({json.dumps(folder.as_posix(), ensure_ascii=False)}, "your text"))'
-    )
+    path = json.dumps(folder.as_posix(), ensure_ascii=False)
+    print(f'import runtime; print(runtime.generate({path}, "your text"))')
 
 
 def parity(
@@ -66,14 +76,19 @@ def parity(
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     tolerance: Tolerance = None,
+    max_kl: MaxKl = None,
+    min_agreement: MinAgreement = None,
 ) -> None:
     """Compare a bundle with eager mode. Exits 0 on a pass, 1 on drift, 2 on any other error."""
-    settings = Settings(samples=read_samples(samples) if samples else (), tolerance=tolerance)
+    texts = tuple(read_lines(samples, MOST_SAMPLES)) if samples else ()
+    settings = Settings(
+        samples=texts, tolerance=tolerance, max_kl=max_kl, min_agreement=min_agreement
+    )
     _quieten_libraries()
     from convert.parity.recheck import recheck
 
     report = recheck(bundle, source, settings, device, quiet=False)
-    print(json.dumps(report.record(), indent=1, ensure_ascii=False) if as_json else report.table())
+    print(json.dumps(report.as_json(), indent=1, ensure_ascii=False) if as_json else report.table())
     if not report.passed:
         say(f"error: {report.failure}")
         raise typer.Exit(DRIFT_STATUS)

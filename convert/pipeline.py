@@ -1,6 +1,7 @@
 """The stages of a conversion: read, describe, emit, validate, publish."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -8,14 +9,19 @@ import msgspec
 from convert import families
 from convert.checkpoint.source import Checkpoint, open_checkpoint
 from convert.checkpoint.tokenizers import write_tokenizer
-from convert.emit.fast_layout import cache_shapes, write_fast
+from convert.emit.formats import network_of, write_graphs
 from convert.errors import ParityError
+from convert.network.architecture import Architecture
 from convert.parity.check import check_parity
+from convert.parity.quality import natural_cases
+from convert.parity.reference import Reference
 from convert.parity.report import Report
+from convert.precision.choose import choose_plan, wide_tables
+from convert.precision.plan import Plan
 from convert.progress import Progress
 from convert.publish import check_output, publishing
 from convert.settings import Settings
-from runtime.bundle import FORMAT_VERSION, Bundle, Manifest, Network, Source, describe_file
+from runtime.bundle import FORMAT_VERSION, Bundle, Manifest, Precision, Source, describe_file
 from runtime.version import __version__
 
 
@@ -31,57 +37,76 @@ def convert(
     """Convert a folder or hub id. Returns the bundle's folder and its parity report."""
     source = os.fspath(source)
     shown = Path(output).expanduser() if output is not None else settings.default_output(source)
-    destination = shown.resolve()
+    destination, progress = shown.resolve(), Progress(stages=5, quiet=quiet)
+    settings.settled()  # an impossible combination is refused before any download
     check_output(destination, force)
-    progress = Progress(stages=5, quiet=quiet)
 
-    with progress.stage(f"Reading {source}", unit=""):
+    with progress.stage(f"Reading {source}"):
         checkpoint = open_checkpoint(source)
         families.check_family(family, checkpoint.model_type)
+        settings = settings.settled(traced=families.must_trace(checkpoint))
         defaults, tokenizer = checkpoint.decoding_defaults(), checkpoint.tokenizer
 
-    with progress.stage(f"Describing the {checkpoint.model_type} network", unit=""):
-        architecture = families.describe(checkpoint)
+    with progress.stage(f"Describing the {checkpoint.model_type} network", "layers") as count:
+        architecture = None if families.must_trace(checkpoint) else families.describe(checkpoint)
+        plan = _plan(checkpoint, architecture, settings, count)
 
     with publishing(destination, force) as folder:
-        with progress.stage("Writing graphs and weights") as count:
+        with progress.stage("Writing graphs and weights", "B") as count:
             tokenizer_spec = write_tokenizer(tokenizer, folder)
-            graphs = write_fast(architecture, folder, count)
-            self_cache, cross_cache = cache_shapes(architecture)
-            encoder = architecture.encoder
+            emitted, network = write_graphs(checkpoint, architecture, settings, plan, folder, count)
             manifest = Manifest(
                 format_version=FORMAT_VERSION,
                 tercet_version=__version__,
                 source=_source(checkpoint, destination),
                 format=settings.format,
-                layout="fast",
-                precision="fp32",
-                graphs=graphs,
+                layout=settings.layout or "fast",
+                precision=plan.precision,
+                kept_precise=plan.kept_precise(),
+                graphs=emitted.graphs,
+                embeddings=emitted.embeddings,
                 files={path.name: describe_file(path) for path in sorted(folder.iterdir())},
-                network=Network(
-                    vocab_size=architecture.head.weight.shape[0],
-                    source_vocab_size=encoder and encoder.embedding.shape[0],
-                    source_positions=encoder and encoder.max_positions,
-                    target_positions=architecture.decoder.max_positions,
-                    self_cache=self_cache,
-                    cross_cache=cross_cache,
-                ),
+                network=network,
                 tokenizer=tokenizer_spec,
                 generation=defaults,
             )
 
-        with progress.stage("Checking parity with eager mode", unit=" checks") as count:
+        with progress.stage("Checking parity with eager mode", "checks") as count:
             report, probe = check_parity(
                 Bundle(folder, manifest), checkpoint, settings, "cpu", count
             )
         progress.note(f"\n{report.table()}\n")
         if not report.passed:
-            raise ParityError(f"{report.failure} No bundle was written.")
+            worst = f" The worst layers are {', '.join(plan.worst_layers)}." * bool(
+                plan.worst_layers
+            )
+            raise ParityError(f"{report.failure}{worst} No bundle was written.")
 
-        with progress.stage(f"Publishing {shown}", unit=""):
+        with progress.stage(f"Publishing {shown}"):
             proven = msgspec.structs.replace(manifest, parity=report.record(), probe=probe)
             Bundle(folder, proven).save()
     return shown, report
+
+
+def _plan(
+    checkpoint: Checkpoint,
+    architecture: Architecture | None,
+    settings: Settings,
+    count: Callable[[int], object],
+) -> Plan:
+    if architecture is None:
+        return Plan()
+    stored = checkpoint.stored_precision
+    if stored and settings.layout == "fast" and settings.precision in (None, stored):
+        return Plan(stored, as_stored=True, wide_tables=wide_tables(architecture))
+    precision: Precision = settings.precision or "fp32"
+    if precision == "fp32":
+        return Plan()
+    network = network_of(architecture)
+    cases = natural_cases(
+        checkpoint, lambda: Reference(checkpoint), network, settings.samples, held_out=False
+    )
+    return choose_plan(architecture, precision, cases, count)
 
 
 def _source(checkpoint: Checkpoint, destination: Path) -> Source:

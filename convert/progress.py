@@ -17,12 +17,12 @@ class Progress:
         self._done = 0
 
     @contextmanager
-    def stage(self, title: str, unit: str = "B") -> Iterator[Callable[[int], object]]:
+    def stage(self, title: str, unit: str = "") -> Iterator[Callable[[int], object]]:
         """Yields a function that counts work. A terminal shows the count as it grows."""
         self._done += 1
         label, start = f"[{self._done}/{self._stages}] {title}", time.perf_counter()
         hidden = self._quiet or not sys.stderr.isatty()
-        counter = "{desc}: {n_fmt}{unit} [{elapsed}]" if unit else "{desc}"
+        counter = "{desc}: {n_fmt} {unit} [{elapsed}]" if unit else "{desc}"
         with tqdm(
             desc=label,
             unit=unit,

@@ -1,18 +1,53 @@
 """What the user asks of a conversion."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from convert.errors import UnsupportedError
 from runtime.bundle import Format, Layout, Precision
+
+_PRECISIONS: dict[tuple[Format, Layout], tuple[Precision, ...]] = {
+    ("onnx", "fast"): ("fp32", "fp16", "int8", "int4"),
+    ("onnx", "standard"): ("fp32",),
+    ("torchscript", "standard"): ("fp32", "fp16", "bf16"),
+}
 
 
 @dataclass(frozen=True)
 class Settings:
     format: Format = "onnx"
-    layout: Layout | None = None  # fast for ONNX, standard for TorchScript
-    precision: Precision | None = None
-    samples: tuple[str, ...] = ()  # the user's own text for parity
-    tolerance: float | None = None
+    layout: Layout | None = None  # fast where it can be
+    precision: Precision | None = None  # fp32, or a quantized checkpoint's own
+    samples: tuple[str, ...] = ()  # the user's own inputs, for measuring and for parity
+    tolerance: float | None = None  # for fp32
+    max_kl: float | None = None  # these two gate the other precisions
+    min_agreement: float | None = None
+
+    def settled(self, traced: bool = False) -> "Settings":
+        """With its layout chosen, if the combination exists."""
+        layout = self.layout or ("standard" if traced or self.format != "onnx" else "fast")
+        if traced and (self.format, layout, self.precision or "fp32") != (
+            "onnx",
+            "standard",
+            "fp32",
+        ):
+            raise UnsupportedError(
+                "Tercet has no description of this architecture, so it can only be traced: "
+                "use --format onnx --layout standard --precision fp32."
+            )
+        if (self.format, layout) not in _PRECISIONS:
+            raise UnsupportedError(f"There is no {layout} layout for {self.format}; ONNX has both.")
+        if (self.precision or "fp32") not in _PRECISIONS[self.format, layout]:
+            able = [
+                f"--format {format} --layout {other}"
+                for (format, other), precisions in _PRECISIONS.items()
+                if self.precision in precisions
+            ]
+            raise UnsupportedError(
+                f"{self.format} in the {layout} layout cannot be {self.precision}. "
+                f"For that, use {' or '.join(able) or 'another precision'}."
+            )
+        return replace(self, layout=layout)
 
     def default_output(self, source: str) -> Path:
         path = Path(source).expanduser()

@@ -1,6 +1,7 @@
 """Run Tercet bundles: bundle in, text out."""
 
 from runtime.decoding.search import Hypothesis
+from runtime.ensemble.ensemble import Ensemble
 from runtime.errors import (
     BundleError,
     DeviceError,
@@ -17,6 +18,7 @@ from runtime.version import __version__
 __all__ = [
     "BundleError",
     "DeviceError",
+    "Ensemble",
     "Hypothesis",
     "InputError",
     "Model",

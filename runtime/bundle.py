@@ -20,59 +20,60 @@ Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 TokenId = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
 
 
-class Record(msgspec.Struct, frozen=True, kw_only=True):
-    """A part of the manifest."""
-
-
-class Source(Record):
+class Source(msgspec.Struct):
     name: str  # a hub id, or a folder relative to the bundle
     is_folder: bool
     model_type: str
     sha256: str  # of the weight files, in name order
 
 
-class FileRecord(Record):
+class FileRecord(msgspec.Struct):
     size: int
     xxh3: str
 
 
-class CacheShape(Record):
+class CacheShape(msgspec.Struct):
     """The keys or values of one token, in each layer."""
 
     layers: Size
     heads: Size
     head_size: Size
 
+    @property
+    def token_bytes(self) -> int:
+        return 2 * self.layers * self.heads * self.head_size * 4  # caches are fp32
 
-class Network(Record):
+
+class Network(msgspec.Struct):
     """What the runtime must know of a model's shape."""
 
     vocab_size: Size
     source_vocab_size: Size | None  # None for a decoder-only model
     source_positions: Size | None  # None where no table limits the length
     target_positions: Size | None
-    self_cache: CacheShape | None = None  # only the fast layout allocates its own caches
+    self_cache: CacheShape | None = None  # None for graphs that were traced
     cross_cache: CacheShape | None = None
+    one_token_steps: bool = False  # decoder-with-past takes no more
 
     @property
     def has_encoder(self) -> bool:
         return self.source_vocab_size is not None
 
 
-class Frame(Record):
+class Frame(msgspec.Struct):
     """The special tokens around a text."""
 
     before: list[TokenId] = []
     after: list[TokenId] = []
 
 
-class Languages(Record):
+class Languages(msgspec.Struct):
     ids: dict[str, TokenId]
     target_goes: Literal["first_token", "start_token", "source_tag"]
     default_target: str | None = None
 
 
-class TokenizerSpec(Record):
+class TokenizerSpec(msgspec.Struct):
     kind: Literal["tokenizers", "sentencepiece", "bytes"]
     source_frame: Frame
     target_frame: Frame
@@ -84,7 +85,7 @@ class TokenizerSpec(Record):
     languages: Languages | None = None
 
 
-class Probe(Record):
+class Probe(msgspec.Struct):
     """A short input and the scores that the validated bundle gave it on the CPU."""
 
     source: list[TokenId]
@@ -94,7 +95,17 @@ class Probe(Record):
     tolerance: float
 
 
-class Manifest(Record):
+class Embeddings(msgspec.Struct):
+    """Where the decoder's input embeddings are."""
+
+    file: str
+    name: str
+    width: Size
+    dtype: Literal["float32", "float16"] = "float32"  # these two are for a file of raw weights
+    offset: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+
+class Manifest(msgspec.Struct):
     format_version: int
     tercet_version: str
     source: Source
@@ -107,6 +118,7 @@ class Manifest(Record):
     tokenizer: TokenizerSpec
     generation: dict[str, Any]  # the checkpoint's decoding defaults
     kept_precise: dict[str, str] = {}  # layer -> the higher precision that it needed
+    embeddings: Embeddings | None = None
     parity: dict[str, Any] | None = None
     probe: Probe | None = None
 
@@ -152,11 +164,11 @@ class Bundle:
             raise BundleError(f"{path} is missing. Copy the whole bundle, or convert again.")
         return path
 
-    def graphs(self, provider: str) -> dict[str, Path]:
-        """The graphs that run on a provider, by name."""
-        by_provider = self.manifest.graphs
-        files = by_provider.get("any", {}) | by_provider.get(provider, {})
-        return {graph: self.file(name) for graph, name in files.items()}
+    def graph(self, provider: str, name: str) -> Path:
+        file = self.manifest.graphs.get(provider, {}).get(name)
+        if file is None:
+            raise BundleError(f"{self.folder} has no {name} graph for {provider}. Convert again.")
+        return self.file(file)
 
     def altered_files(self) -> list[str]:
         """The files whose bytes changed since conversion. A wrong size is an error."""

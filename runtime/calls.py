@@ -13,15 +13,19 @@ from runtime.text.streaming import TextStream
 from runtime.text.tokenizer import Tokenizer
 
 
-def run(engine: Engine, jobs: Sequence[Job]) -> list[Any]:
+def run(
+    engine: Engine, jobs: Sequence[Job], tolerated: tuple[type[Exception], ...] = ()
+) -> list[Any]:
+    """The jobs' results. The first failure ends the call, unless it is a `tolerated` one."""
     outcomes: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
     for job in jobs:
         job.future.add_done_callback(outcomes.put)
     try:
         engine.submit(jobs)
         for _ in jobs:
-            outcomes.get().result()  # the first failure ends the call
-        return [job.future.result() for job in jobs]
+            with suppress(*tolerated):
+                outcomes.get().result()
+        return [job.future.exception() or job.future.result() for job in jobs]
     finally:
         for job in jobs:
             job.future.cancel()

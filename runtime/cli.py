@@ -2,13 +2,14 @@
 
 import typer
 
+from runtime.commands.bench import bench
 from runtime.commands.console import new_app, run_app
 from runtime.commands.generate import generate
 from runtime.commands.inspect import inspect
 
 
 def add_commands(app: typer.Typer) -> None:
-    for command in (generate, inspect):
+    for command in (generate, inspect, bench):
         app.command()(command)
 
 

@@ -12,6 +12,10 @@ class BundleError(TercetError):
     """A bundle is missing, damaged or of an unknown format."""
 
 
+class GraphError(BundleError):
+    """A graph failed while it ran."""
+
+
 class InputError(TercetError, ValueError):
     """A text, a list of token ids or an input file cannot be used."""
 
@@ -22,6 +26,10 @@ class OptionError(TercetError, ValueError):
 
 class DeviceError(TercetError):
     """A device is unavailable, out of memory, or gives wrong results."""
+
+
+class CudaUnavailableError(DeviceError):
+    """There is no CUDA to use, as opposed to one that fails."""
 
 
 class TercetWarning(UserWarning):

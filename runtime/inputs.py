@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from runtime import limits
@@ -50,6 +52,14 @@ def options_per_input(given: Mapping[str, Any], count: int) -> list[dict[str, An
     return own
 
 
+def is_chat(item: Any) -> bool:
+    return isinstance(item, list | tuple) and bool(item) and isinstance(item[0], Mapping)
+
+
+def is_token_ids(item: Any) -> bool:
+    return not isinstance(item, str) and not is_chat(item)
+
+
 def token_ids(item: Any) -> list[int]:
     if not isinstance(item, list | tuple) or not all(isinstance(x, Integral) for x in item):
         kind = type(item).__name__
@@ -76,3 +86,15 @@ def unpadded(ids: list[int], mask: Any, pad: int | None, ends: Sequence[int]) ->
 
 def warn(message: str) -> None:
     warnings.warn(message, TercetWarning, stacklevel=4)
+
+
+def read_lines(path: Path, most: int) -> list[str]:
+    """A text file's first lines that are not blank."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            lines = [line.rstrip("\n") for line in islice(filter(str.strip, file), most)]
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if not lines:
+        raise InputError(f"{path} has no text. Give one input on each line.")
+    return lines

@@ -7,15 +7,17 @@ from typing import Any, Self
 
 from runtime import calls
 from runtime.backends.step import Backend
+from runtime.bundle import Bundle
 from runtime.decoding.beam import BeamSearch
 from runtime.decoding.engine import Engine
 from runtime.decoding.greedy import GreedySearch
 from runtime.decoding.loop import Job
+from runtime.decoding.options import unwrap
 from runtime.decoding.scoring import TargetScoring
 from runtime.decoding.search import Hypothesis, Search
-from runtime.errors import InputError, OptionError
+from runtime.errors import InputError, OptionError, TercetError
 from runtime.inputs import Input, listed, warn
-from runtime.reader import Reader
+from runtime.reader import BundleReader, Reader
 from runtime.request import Request
 
 
@@ -40,7 +42,7 @@ class Model:
     def generate(self, inputs: Input | Sequence[Input], /, **options: Any) -> Any:
         """The output text; with `num_return_sequences` above 1, a list of texts for each input."""
         items, alone = listed(inputs)
-        jobs = self.jobs(items, options)
+        jobs = self._jobs(items, options)
         return _texts(jobs, calls.run(self.engine, jobs), alone)
 
     async def agenerate(self, inputs: Input | Sequence[Input], /, **options: Any) -> Any:
@@ -48,14 +50,29 @@ class Model:
         import asyncio
 
         items, alone = listed(inputs)
-        jobs = await asyncio.to_thread(self.jobs, items, options)
+        jobs = await asyncio.to_thread(self._jobs, items, options)
         return _texts(jobs, await calls.run_async(self.engine, jobs), alone)
 
     def search(self, inputs: Input | Sequence[Input], /, **options: Any) -> Any:
         """For each input, a list of `Hypothesis`, best first."""
         items, alone = listed(inputs)
-        results = calls.run(self.engine, self.jobs(items, options))
+        results = calls.run(self.engine, self._jobs(items, options))
         return results[0] if alone else results
+
+    def search_each(
+        self, inputs: Sequence[Input], /, **options: Any
+    ) -> list[list[Hypothesis] | TercetError]:
+        """`search`, with a bad input's error in its place instead of raised."""
+        self.reader.options(options)  # a bad option is no one input's fault
+        entries: list[Job | TercetError] = []
+        for item in inputs:
+            try:
+                entries += self._jobs([unwrap(item)], options)
+            except InputError as error:
+                entries.append(error)
+        jobs = [job for job in entries if isinstance(job, Job)]
+        found = iter(calls.run(self.engine, jobs, tolerated=(InputError,)))
+        return [next(found) if isinstance(entry, Job) else entry for entry in entries]
 
     def score(
         self, inputs: Input | Sequence[Input], targets: Input | Sequence[Input], **options: Any
@@ -99,8 +116,7 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def jobs(self, items: Sequence[Any], options: Mapping[str, Any]) -> list[Job]:
-        """A checked search for each input, ready for the engine."""
+    def _jobs(self, items: Sequence[Any], options: Mapping[str, Any]) -> list[Job]:
         return [Job(request, self._begin) for request in self.reader.requests(items, options)]
 
     def _begin(self, request: Request) -> Search:
@@ -111,13 +127,21 @@ class Model:
         items, alone = listed(text)
         if not alone:
             raise InputError("stream takes one input. For several, use generate.")
-        (job,) = self.jobs(items, options)
+        (job,) = self._jobs(items, options)
         if job.request.options.width > 1:
             raise OptionError(
                 "stream gives one sequence as it grows, and beams are not settled until the end. "
                 "Pass num_beams=1 (the checkpoint's default may be more) and one return sequence."
             )
         return job
+
+
+class BundleModel(Model):
+    reader: BundleReader
+
+    def __init__(self, bundle: Bundle, backend: Backend, reader: BundleReader) -> None:
+        super().__init__(backend, reader)
+        self.bundle = bundle
 
 
 def _texts(jobs: Sequence[Job], results: Sequence[list[Hypothesis]], alone: bool) -> Any:

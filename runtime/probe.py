@@ -7,6 +7,7 @@ import numpy as np
 from runtime.backends.step import Backend, Scores
 from runtime.bundle import Probe
 from runtime.decoding.options import Options
+from runtime.errors import DeviceError, brief
 from runtime.request import Request
 
 _KEPT = 4  # tokens at each step
@@ -22,8 +23,25 @@ def record_probe(backend: Backend, source: list[int], target: list[int], toleran
     )
 
 
-def probe_error(backend: Backend, probe: Probe) -> float:
-    """The largest difference in log-probability; NaN if a score is not a number."""
+def prove(backend: Backend, probe: Probe | None) -> None:
+    """Refuse a backend whose scores are not those that the bundle gave when it was validated."""
+    if probe is None:
+        return  # the bundle is still being validated
+    try:
+        error = _largest_error(backend, probe)
+    except Exception as failure:  # from ONNX Runtime or torch
+        raise DeviceError(
+            f"The bundle does not run on {backend.device}: {brief(failure)}"
+        ) from failure
+    if not error <= probe.tolerance:
+        raise DeviceError(
+            f"On {backend.device} the bundle's scores are off by {error:.2g}, where "
+            f"{probe.tolerance:g} is allowed, so it would give wrong text. Use device='cpu', or "
+            "another release of the driver or of the library that runs it."
+        )
+
+
+def _largest_error(backend: Backend, probe: Probe) -> float:
     steps = zip(_steps(backend, probe.source, probe.target), probe.top_ids, strict=False)
     found = [[scores.log_prob(token) for token in ids] for scores, ids in steps]
     return float(np.abs(np.subtract(found, probe.top_log_probs)).max())

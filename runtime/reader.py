@@ -7,14 +7,21 @@ from runtime import limits
 from runtime.bundle import Frame, Network
 from runtime.decoding.options import SAMPLING_ONLY, Options, as_list, resolve, scoring_options
 from runtime.errors import InputError, OptionError
-from runtime.inputs import options_per_input, token_ids, unpadded, warn
+from runtime.inputs import is_chat, is_token_ids, options_per_input, token_ids, unpadded, warn
 from runtime.request import Request
 from runtime.text import languages
 from runtime.text.tokenizer import Tokenizer
 
+_PRODUCED_IDS = ("forced_bos_token_id", "forced_eos_token_id", "decoder_start_token_id")
+# A checkpoint's own may lie outside the vocabulary, and then simply never come up.
+_WATCHED_IDS = ("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "eos_token_id")
+
 
 class Reader(Protocol):
     tokenizer: Tokenizer
+
+    def options(self, given: Mapping[str, Any]) -> Options:
+        """A call's options over the checkpoint's, checked."""
 
     def requests(self, items: Sequence[Any], given: Mapping[str, Any]) -> list[Request]: ...
 
@@ -35,12 +42,12 @@ class BundleReader:
         own_options = options_per_input(given, len(items))
         dealt = {"attention_mask", *(own_options[0] if items else ())}
         common = {name: value for name, value in given.items() if name not in dealt}
-        shared = None if len(dealt) > 1 else self._options(common)
+        shared = None if len(dealt) > 1 else self.options(common)
         requests = []
         for index, (item, own) in enumerate(zip(items, own_options, strict=True)):
             mask = own.pop("attention_mask", None)
             try:
-                requests.append(self._request(item, mask, shared or self._options(common | own)))
+                requests.append(self._request(item, mask, shared or self.options(common | own)))
             except InputError as error:
                 if len(items) == 1:
                     raise
@@ -74,23 +81,21 @@ class BundleReader:
             raise InputError(f"The target has {len(ids):,} tokens, and at most {room:,} fit.")
         return ids
 
-    def _options(self, given: Mapping[str, Any]) -> Options:
+    def options(self, given: Mapping[str, Any]) -> Options:
         options = languages.aim(self._languages, resolve(self.defaults, given), given)
+        if options.chat and self.tokenizer.spec.chat_template is None:
+            raise OptionError("This model has no chat template. Pass the prompt as plain text.")
         idle = [name for name in SAMPLING_ONLY if given.get(name) and not options.do_sample]
         if idle:
             warn(f"{' and '.join(idle)} will have no effect without do_sample=True.")
-        for name in ("forced_bos_token_id", "forced_eos_token_id", "decoder_start_token_id"):
-            if any(token >= self.network.vocab_size for token in as_list(getattr(options, name))):
-                raise OptionError(f"{name} is outside the vocabulary of {self.network.vocab_size}.")
-        for name in ("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "eos_token_id"):
-            entries = as_list(getattr(options, name)) if name in given else []
+        for name in (*_PRODUCED_IDS, *(name for name in _WATCHED_IDS if name in given)):
+            entries = as_list(getattr(options, name))
             if any(max(as_list(entry)) >= self.network.vocab_size for entry in entries):
                 raise OptionError(f"{name} is outside the vocabulary of {self.network.vocab_size}.")
         return options
 
     def _request(self, item: Any, mask: Any, options: Options) -> Request:
-        is_chat = isinstance(item, list | tuple) and bool(item) and isinstance(item[0], Mapping)
-        ids, truncated = self._input_ids(item, is_chat, mask, options)
+        ids, truncated = self._input_ids(item, mask, options)
         if self.network.has_encoder:
             start = options.decoder_start_token_id
             start = options.bos_token_id if start is None else start
@@ -109,31 +114,32 @@ class BundleReader:
         output_start = len(prompt)
         prompt = prompt + self._prefix(options)
         max_length, chosen = self._max_length(len(prompt), options)
-        continues = not self.network.has_encoder and not is_chat
+        continues = not self.network.has_encoder and not (options.chat or is_chat(item))
         return Request(
             source, prompt, output_start, max_length, options, truncated, chosen, continues
         )
 
-    def _input_ids(
-        self, item: Any, is_chat: bool, mask: Any, options: Options
-    ) -> tuple[list[int], bool]:
+    def _input_ids(self, item: Any, mask: Any, options: Options) -> tuple[list[int], bool]:
         spec, frame, cut = self.tokenizer.spec, Frame(), False
-        if is_chat or isinstance(item, str):
+        chat = options.chat or is_chat(item)
+        if not is_token_ids(item):
             if mask is not None:
                 raise InputError("attention_mask goes with token ids, not with text.")
-            if is_chat:
+            if options.template is not None:
+                if is_chat(item):
+                    raise InputError("template wraps text; chat messages have the model's own.")
+                item = options.template.replace("{}", item)
+            if chat:
                 from runtime.text.chat import render_chat  # Jinja is slow to import
 
-                if options.template is not None:
-                    raise OptionError("template wraps text; chat messages have the model's own.")
-                item = render_chat(spec, item)
-            elif options.template is not None:
-                item = options.template.replace("{}", item)
+                item = render_chat(
+                    spec, item if is_chat(item) else [{"role": "user", "content": item}]
+                )
             if options.truncate and len(item) > limits.MAX_INPUT_CHARACTERS:
                 item, cut = self._cut(item, limits.MAX_INPUT_CHARACTERS), True
             _check_characters(item)
             ids = self.tokenizer.encode(item)
-            if options.add_special_tokens and not is_chat:
+            if options.add_special_tokens and not chat:
                 frame = languages.in_language(
                     spec.source_frame, spec.languages, options.source_lang
                 )

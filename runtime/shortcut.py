@@ -2,12 +2,13 @@
 
 import os
 import threading
-from collections.abc import Sequence
-from functools import lru_cache
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
 from runtime.bundle import MANIFEST
+from runtime.ensemble.ensemble import Ensemble
 from runtime.errors import BundleError
 from runtime.inputs import Input
 from runtime.loading import load
@@ -17,35 +18,71 @@ KEPT_MODELS = 4
 
 BundlePath = str | os.PathLike[str]
 
-_locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy a held lock
+_ENSEMBLE_OPTIONS = ("weights", "method", "templates", "steps", "learning_rate")
+
+
+class _Recent:
+    """The models last used. One that drops out is freed when its calls end."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._models: OrderedDict[Hashable, tuple[Hashable, Model]] = OrderedDict()
+
+    def get(self, key: Hashable, stamp: Hashable, make: Callable[[], Model]) -> Model:
+        with self._lock:
+            if key not in self._models or self._models[key][0] != stamp:
+                self._models.pop(key, None)
+                self._models[key] = stamp, make()
+            self._models.move_to_end(key)
+            while len(self._models) > KEPT_MODELS:
+                self._models.popitem(last=False)
+            return self._models[key][1]
+
+
+_by_process: dict[int, _Recent] = {}  # a fork can use neither its parent's models nor its lock
 
 
 def generate(
-    bundle: BundlePath,
+    bundle: BundlePath | Sequence[BundlePath],
     inputs: Input | Sequence[Input],
     *,
     device: str = "auto",
     threads: int | None = None,
     **options: Any,
 ) -> Any:
-    """`load(bundle).generate(inputs, **options)`, keeping the last few models loaded."""
-    return _loaded(bundle, device, threads).generate(inputs, **options)
+    """`load(bundle).generate(inputs, **options)`, keeping the last few models loaded.
+
+    A list of bundles is an `Ensemble`, and takes its `weights`, `method` and other arguments too.
+    """
+    recent = _by_process.setdefault(os.getpid(), _Recent())
+
+    def loaded(path: Path) -> Model:
+        return recent.get(
+            (path, device, threads), _stamp(path), lambda: load(path, device, threads)
+        )
+
+    if not isinstance(bundle, list | tuple):
+        return loaded(_folder(bundle)).generate(inputs, **options)
+    paths = tuple(map(_folder, bundle))
+    settings = {name: options.pop(name) for name in _ENSEMBLE_OPTIONS if name in options}
+    ensemble = recent.get(
+        (paths, device, threads, repr(settings)),
+        tuple(map(_stamp, paths)),
+        lambda: Ensemble([loaded(path) for path in paths], **settings),
+    )
+    return ensemble.generate(inputs, **options)
 
 
-def _loaded(bundle: BundlePath, device: str, threads: int | None) -> Model:
+def _folder(bundle: object) -> Path:
     if not isinstance(bundle, str | os.PathLike):
         raise BundleError(f"Expected the path of a bundle, not {type(bundle).__name__}.")
-    folder = Path(bundle).expanduser()
-    try:
-        stat = (folder / MANIFEST if (folder / MANIFEST).exists() else folder).stat()
-    except (OSError, ValueError):
-        return load(folder, device, threads)  # which explains what is wrong
-    # Converting again writes a new manifest, so a stale model is never found.
-    stamp = (stat.st_ino, stat.st_mtime_ns, stat.st_size, os.getpid())
-    with _locks.setdefault(os.getpid(), threading.Lock()):
-        return _load_once(folder.resolve(), stamp, device, threads)
+    return Path(os.path.abspath(os.path.expanduser(bundle)))
 
 
-@lru_cache(maxsize=KEPT_MODELS)
-def _load_once(folder: Path, stamp: tuple[int, ...], device: str, threads: int | None) -> Model:
-    return load(folder, device, threads)
+def _stamp(folder: Path) -> Hashable:
+    """Changes when a bundle is converted again, or when Optimum writes to its folder."""
+    for name in (MANIFEST, "config.json"):
+        if os.path.isfile(folder / name):
+            stat = (folder / name).stat()
+            return stat.st_ino, stat.st_mtime_ns, stat.st_size
+    return None

@@ -24,7 +24,7 @@ class AdaptedCheckpoint(Checkpoint):
         if settings.get("peft_type") != "LORA":
             raise UnsupportedError(f"Tercet merges LoRA adapters, not {settings.get('peft_type')}.")
         self._base = Checkpoint(_base_of(adapter, settings.get("base_model_name_or_path")))
-        if "quantization_config" in self._base.raw_config:
+        if self._base.quantization is not None:
             raise UnsupportedError(
                 "An adapter cannot be merged into quantized weights. Set base_model_name_or_path "
                 f"in {adapter.folder / 'adapter_config.json'} to the unquantized model."
@@ -43,7 +43,7 @@ class AdaptedCheckpoint(Checkpoint):
                 and name.endswith("weight")
                 and any(e in name for e in _EMBEDDINGS)
             ):
-                self.config.vocab_size = stored.shape[0]
+                self.config.vocab_size = self.raw_config["vocab_size"] = stored.shape[0]
 
     @cached_property
     def sha256(self) -> str:

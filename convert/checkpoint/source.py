@@ -1,5 +1,6 @@
 """A checkpoint: its config, decoding defaults, tokenizer and tensors."""
 
+import copy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,11 @@ import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from convert.checkpoint.hub import Location
+from convert.checkpoint.quantized import read_quantization, with_quantized_layers
 from convert.checkpoint.tensors import Tensors, open_tensors, read_json, sha256_of, weight_files
 from convert.checkpoint.tokenizers import load_tokenizer
 from convert.errors import CheckpointError, UnsupportedError, reading
+from runtime.bundle import Precision
 from runtime.decoding.options import checkpoint_defaults
 from runtime.errors import OptionError
 
@@ -27,6 +30,7 @@ class Checkpoint:
             raise CheckpointError(f"{location.name} has no config.json.{hint}")
         self.raw_config = read_json(self.folder / "config.json")
         self.config = _parse_config(self.raw_config, self.folder / "config.json")
+        self.quantization = read_quantization(self.folder, self.raw_config)
 
     @property
     def model_type(self) -> str:
@@ -39,7 +43,21 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> Tensors:
-        return open_tensors(self.files)
+        tensors = open_tensors(self.files)
+        if self.quantization is not None:
+            return with_quantized_layers(tensors, self.quantization, self.model_type == "gpt2")
+        if any(name.endswith(".qweight") for name in tensors):
+            raise CheckpointError(
+                f"{self.location.name} holds quantized weights, but not their settings: expected "
+                "quantization_config in config.json, or a quantize_config.json."
+            )
+        return tensors
+
+    @property
+    def stored_precision(self) -> Precision | None:
+        if self.quantization is None:
+            return None
+        return "int4" if self.quantization.bits == 4 else "int8"
 
     @cached_property
     def sha256(self) -> str:
@@ -57,7 +75,9 @@ class Checkpoint:
             settings = read_json(path)
         else:
             with reading(self.folder / "config.json"):
-                made = transformers.GenerationConfig.from_model_config(dict(self.raw_config))
+                made = transformers.GenerationConfig.from_model_config(
+                    copy.deepcopy(self.raw_config)
+                )
             settings = made.to_dict()
         if self.config.is_encoder_decoder and settings.get("decoder_start_token_id") is None:
             # Without these transformers cannot generate, though training knew the start token.
@@ -83,9 +103,13 @@ class Checkpoint:
 
     def eager_model(self) -> Any:
         """The original in fp32, loaded by transformers itself."""
-        self.location.fetch_weights()
+        if self.quantization is not None:
+            from convert.checkpoint.lazy_model import lazy_model
+
+            return lazy_model(self.auto_class, self.config, self.tensors)
+        _ = self.tensors  # which fetches the files, and names one that is damaged
         with reading(f"{self.location.name} with transformers"):
-            return self.auto_class.from_pretrained(
+            model, loading = self.auto_class.from_pretrained(
                 self.folder,
                 config=self.config,
                 generation_config=transformers.GenerationConfig(),
@@ -93,7 +117,13 @@ class Checkpoint:
                 attn_implementation="eager",
                 trust_remote_code=False,
                 weights_only=True,
+                output_loading_info=True,
             )
+        if loading["missing_keys"]:  # transformers leaves them random
+            raise CheckpointError(
+                f"The checkpoint lacks the weight {min(loading['missing_keys'])}."
+            )
+        return model
 
     @property
     def auto_class(self) -> Any:
@@ -122,4 +152,4 @@ def _parse_config(raw: dict[str, Any], path: Path) -> Config:
             "and Tercet never runs a checkpoint's own code."
         )
     with reading(path):
-        return CONFIG_MAPPING[model_type].from_dict(dict(raw))
+        return CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(raw))

@@ -14,6 +14,7 @@ import torch
 from safetensors import safe_open
 
 from convert.errors import CheckpointError, reading
+from convert.precision.blocks import Blocks
 
 _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
 
@@ -22,6 +23,7 @@ _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
 class Stored:
     shape: tuple[int, ...]
     read: Callable[[], torch.Tensor]
+    blocks: Callable[[], Blocks] | None = None
 
 
 Tensors = Mapping[str, Stored]

@@ -12,6 +12,7 @@ import transformers
 from convert.errors import CheckpointError, UnsupportedError, reading
 from runtime.bundle import Frame, Languages, TokenizerSpec
 from runtime.text import codecs
+from runtime.text.tokenizer import find_frame
 
 _VOCABULARIES = ("tokenizer.json", "*.model", "*.spm", "vocab.json", "vocab.txt")
 
@@ -112,15 +113,9 @@ def _write_python_tokenizer(tokenizer: Any, folder: Path) -> str:
 
 
 def _frame(tokenizer: Any, argument: str) -> Frame:
-    """Find the special tokens by seeing where the tokenizer puts them."""
-    bare, framed = (
-        tokenizer(**{argument: "a b"}, add_special_tokens=special)["input_ids"]
-        for special in (False, True)
+    return find_frame(
+        lambda text, framed: tokenizer(**{argument: text}, add_special_tokens=framed)["input_ids"]
     )
-    for start in range(len(framed) - len(bare) + 1):
-        if framed[start : start + len(bare)] == bare:
-            return Frame(before=framed[:start], after=framed[start + len(bare) :])
-    raise UnsupportedError(f"{type(tokenizer).__name__} puts special tokens inside the text.")
 
 
 def _languages(tokenizer: Any) -> Languages | None:

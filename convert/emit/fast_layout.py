@@ -1,36 +1,78 @@
 """The three graphs of the fast layout. Each layer's weights belong to one of them only."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
-from convert.emit.fused_ops import FAST_OPSET, Append, CpuOps, FusedOps, cached_head_size
+from convert.emit.emitted import Emitted
+from convert.emit.fused_ops import (
+    FAST_OPSET,
+    Append,
+    CachedAttention,
+    FusedOps,
+    Storage,
+    cached_head_size,
+)
 from convert.emit.graph import Graph
-from convert.emit.weight_file import WeightFile
+from convert.emit.helper_graphs import HELPERS
+from convert.emit.products import table_key
+from convert.emit.providers import CpuOps, CudaOps
+from convert.emit.scores import output_scores
+from convert.emit.weight_file import WEIGHTS_FILE, WeightFile
 from convert.network import transformer
 from convert.network.architecture import Architecture, Attention
 from convert.network.biases import Biases, padding_bias
+from convert.precision.plan import Plan, draft_plan
 from runtime.backends.cache import cache_names
-from runtime.backends.step import CANDIDATES
 from runtime.bundle import CacheShape
 
-WEIGHTS_FILE = "weights.bin"
+DRAFTED_HEAD_SIZE = 1 << 17
 
 
 def write_fast(
-    architecture: Architecture, folder: Path, on_write: Callable[[int], object]
-) -> dict[str, dict[str, str]]:
+    architecture: Architecture, plan: Plan, folder: Path, on_write: Callable[[int], object]
+) -> Emitted:
     builders: dict[str, Callable[[FusedOps, Architecture], None]] = {"decoder_with_past": _step}
     if architecture.encoder is not None:
         builders = {"encoder": _encoder, "decoder_init": _decoder_init} | builders
-    tables = [stack.embedding for stack in architecture.stacks]
+    storage = Storage(
+        plan, [stack.embedding for stack in architecture.stacks], architecture.head.weight
+    )
+    files: dict[str, dict[str, str]] = {"cpu": {}, "cuda": {}}
+
     with WeightFile(folder / WEIGHTS_FILE, on_write) as weights:
-        for name, build in builders.items():
+
+        @contextmanager
+        def writing(provider: str, name: str) -> Iterator[Graph]:
             graph = Graph(weights, FAST_OPSET)
-            build(CpuOps(graph, tables), architecture)
-            graph.save(folder / f"{name}.onnx")
-    return {"cpu": {name: f"{name}.onnx" for name in builders}}
+            yield graph
+            files[provider][name] = name + (".onnx" if provider == "cpu" else f".{provider}.onnx")
+            graph.save(folder / files[provider][name])
+
+        for provider, ops in (("cpu", CpuOps), ("cuda", CudaOps)):
+            for name, build in builders.items():
+                with writing(provider, name) as graph:
+                    build(ops(graph, storage), architecture)
+        for helper in HELPERS:
+            with writing("cuda", helper.__name__) as graph:
+                helper(graph)
+        if plan.precision == "fp32" and _is_worth_drafting(architecture):
+            with writing("cpu", "draft") as graph:
+                _step(
+                    CpuOps(graph, Storage(draft_plan(architecture), storage.tables, storage.head)),
+                    architecture,
+                )
+
+    table = architecture.decoder.embedding
+    return Emitted(files, weights.embeddings(table_key(table, plan.of_table(table))))
+
+
+def _is_worth_drafting(architecture: Architecture) -> bool:
+    """Drafting saves reading weights, which is not what takes a very small model's time."""
+    return math.prod(architecture.head.weight.shape) >= DRAFTED_HEAD_SIZE
 
 
 def cache_shapes(architecture: Architecture) -> tuple[CacheShape, CacheShape | None]:
@@ -39,7 +81,7 @@ def cache_shapes(architecture: Architecture) -> tuple[CacheShape, CacheShape | N
     own, cross = layers[0].self_attention, layers[0].cross_attention
     return (
         CacheShape(layers=len(layers), heads=own.kv_heads, head_size=cached_head_size(own)),
-        cross and CacheShape(layers=len(layers), heads=cross.kv_heads, head_size=cross.head_size),
+        CacheShape(len(layers), cross.kv_heads, cross.head_size) if cross else None,
     )
 
 
@@ -81,31 +123,17 @@ def _step(ops: FusedOps, architecture: Architecture) -> None:
     biases, present = Biases(ops, append.distances, causal=True), []
 
     def attend(index: int, attention: Attention, query: str, key: str, value: str) -> str:
-        cache, bias = (past[2 * index], past[2 * index + 1]), biases.of(attention)
-        mixed, *planes = ops.attend_cached((query, key, value), cache, bias, attention, append)
+        cache, bias = past[2 * index : 2 * index + 2], biases.of(attention)
+        step = CachedAttention(query, key, value, cache, bias, attention, append)
+        mixed, *planes = ops.attend_cached(step)
         present.extend(planes)
         return mixed
 
     hidden = transformer.run_stack(ops, architecture.decoder, ids, positions, attend, source)
-    vocab_size, width = architecture.head.weight.shape
-    hidden = graph.op("Gather", ops.reshape(hidden, [-1, width]), scored)
-    _output_scores(ops, transformer.logits_of(ops, architecture, hidden), vocab_size)
+    hidden = ops.reshape(hidden, [-1, architecture.head.weight.shape[1]])
+    output_scores(ops, architecture, graph.op("Gather", hidden, scored))
     for name, plane in zip(cache_names("present", own.layers), present, strict=True):
         graph.output(name, plane, np.float32, _axes(own, "capacity"))
-
-
-def _output_scores(ops: FusedOps, logits: str, vocab_size: int) -> None:
-    graph, count = ops.graph, min(CANDIDATES, vocab_size)
-    values, ids = graph.ops("TopK", [logits, graph.literal([count])], 2)
-    # The best logit minus its log-probability: several times faster than ReduceLogSumExp.
-    best, share = (
-        graph.op("ReduceMax", row, graph.literal([1]), keepdims=0)
-        for row in (values, graph.op("Softmax", logits))
-    )
-    graph.output("top_ids", ids, np.int64, ["scored", count])
-    graph.output("top_logits", values, np.float32, ["scored", count])
-    graph.output("log_sum_exp", ops.subtract(best, graph.op("Log", share)), np.float32, ["scored"])
-    graph.output("logits", logits, np.float32, ["scored", vocab_size])
 
 
 def _cache_inputs(graph: Graph, prefix: str, shape: CacheShape, slots: str) -> list[str]:

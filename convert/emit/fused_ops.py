@@ -1,12 +1,17 @@
 """`Ops` as ONNX Runtime's fused operators, with attention that writes its cache in place."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
-from onnx import TensorProto
-
-from convert.emit.graph import MICROSOFT
+from convert.emit.graph import MICROSOFT, Graph
 from convert.emit.onnx_ops import OnnxOps
-from convert.network.architecture import Activation, Attention, Linear, Norm
+from convert.emit.products import StoredBlocks, float_product, look_up
+from convert.network.architecture import Activation, Attention, Linear, Norm, Weight, join
+from convert.precision.blocks import stack
+from convert.precision.plan import BITS, Plan
 
 FAST_OPSET = 24
 
@@ -19,21 +24,65 @@ class Append(NamedTuple):
     distances: str
 
 
+class CachedAttention(NamedTuple):
+    query: str
+    key: str
+    value: str
+    past: Sequence[str]  # the cache's keys and values
+    bias: str
+    attention: Attention
+    append: Append
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How weights are stored. The graphs of all providers share one, and so share the weights."""
+
+    plan: Plan
+    tables: Sequence[Weight]
+    head: Weight  # stored by rows like a table, since rescoring looks them up
+    quantized: dict[tuple[Linear, ...], list[tuple[list[Linear], StoredBlocks]]] = field(
+        default_factory=dict
+    )
+
+
 def cached_head_size(attention: Attention) -> int:
     """GroupQueryAttention takes only multiples of 8, so other heads are padded with zeros."""
     return -(-attention.head_size // 8) * 8
 
 
-class FusedOps(OnnxOps):
-    """What the CPU and CUDA graphs have in common."""
+class FusedOps(OnnxOps, ABC):
+    """What the providers' graphs have in common. Only weights and their products are ever narrow."""
 
-    def product(self, x: str, layer: Linear) -> str:
-        weight = layer.weight
-        if weight not in self.tables:
-            return super().product(x, layer)
-        # Packing reads the whole table. With a mapping of its own, that is let go afterwards.
-        rows = self.graph.weight(weight.name, weight.load, alias=".head")
-        return self.graph.op("Gemm", x, rows, transB=1)
+    has_fp16: bool
+
+    def __init__(self, graph: Graph, storage: Storage) -> None:
+        super().__init__(graph, storage.tables)
+        self.storage = storage
+        self.plan = storage.plan
+
+    def embed(self, table: Weight, ids: str) -> str:
+        precision = self.plan.of_table(table) if table in self.tables else "fp32"
+        return look_up(self.graph, table, precision, ids)
+
+    def linears(self, x: str, layers: Sequence[Linear]) -> list[str]:
+        outputs = []
+        for precision, group in groupby(layers, lambda layer: self.plan.of(layer.weight)):
+            alike = tuple(group)
+            if precision in BITS:
+                products = [
+                    (part, blocks.product(self.graph, x)) for part, blocks in self._quantized(alike)
+                ]
+            else:
+                weight = join(alike).weight
+                is_table = weight in self.tables or weight is self.storage.head
+                y = float_product(
+                    self.graph, x, weight, precision, is_table=is_table, has_fp16=self.has_fp16
+                )
+                products = [(list(alike), y)]
+            for part, y in products:
+                outputs += self.split(self.add_bias(y, join(part)), part)
+        return outputs
 
     def norm(self, x: str, norm: Norm) -> str:
         if norm.bias is not None:
@@ -52,36 +101,25 @@ class FusedOps(OnnxOps):
         return self.graph.op("RotaryEmbedding", x, cos, sin, num_heads=heads)
 
     def attend(self, query: str, key: str, value: str, bias: str, attention: Attention) -> str:
-        heads = attention.heads
-        query = self.permute(self.regroup(query, (heads, -1)), (0, 2, 1, 3))
+        query = self.heads_first(query, attention.heads)
         mixed = self.graph.op("Attention", query, key, value, bias, scale=float(attention.scale))
-        return self.regroup(self.permute(mixed, (0, 2, 1, 3)), (-1,))
+        return self.tokens_first(mixed)
 
-    def attend_cached(
-        self,
-        new: tuple[str, str, str],
-        past: tuple[str, str],
-        bias: str,
-        attention: Attention,
-        append: Append,
-    ) -> tuple[str, str, str]:
-        """Append the `new` query's keys and values to `past`, and attend over the result."""
-        size, padded = attention.head_size, cached_head_size(attention)
-        query, key, value = (self._resize_heads(part, size, padded) for part in new)
-        mixed, *present = self._append_and_attend(query, key, value, past, bias, attention, append)
-        return self._resize_heads(mixed, padded, size), present[0], present[1]
+    def attend_cached(self, step: CachedAttention) -> list[str]:
+        """Append the keys and values, and attend. Gives the result, then the cache's two planes."""
+        size, padded = step.attention.head_size, cached_head_size(step.attention)
+        query, key, value = (self._resize_heads(part, size, padded) for part in step[:3])
+        mixed, *present = self._append_and_attend(step._replace(query=query, key=key, value=value))
+        return [self._resize_heads(mixed, padded, size), *present]
 
-    def _append_and_attend(
-        self,
-        query: str,
-        key: str,
-        value: str,
-        past: tuple[str, str],
-        bias: str,
-        attention: Attention,
-        append: Append,
-    ) -> list[str]:
-        raise NotImplementedError
+    def heads_first(self, x: str, heads: int) -> str:
+        return self.permute(self.regroup(x, (heads, -1)), (0, 2, 1, 3))
+
+    def tokens_first(self, x: str) -> str:
+        return self.regroup(self.permute(x, (0, 2, 1, 3)), (-1,))
+
+    @abstractmethod
+    def _append_and_attend(self, step: CachedAttention) -> list[str]: ...
 
     def _resize_heads(self, x: str, size: int, new_size: int) -> str:
         if size == new_size:
@@ -89,36 +127,15 @@ class FusedOps(OnnxOps):
         pads = self.graph.literal([0] * 7 + [new_size - size])  # a negative pad cuts
         return self.regroup(self.graph.op("Pad", self.regroup(x, (-1, size)), pads), (-1,))
 
-
-class CpuOps(FusedOps):
-    """GroupQueryAttention costs by the slots in use, where Attention costs by the capacity."""
-
-    _lengths: tuple[str, str, str] | None = None
-
-    def _append_and_attend(
-        self,
-        query: str,
-        key: str,
-        value: str,
-        past: tuple[str, str],
-        bias: str,
-        attention: Attention,
-        append: Append,
-    ) -> list[str]:
-        if self._lengths is None:
-            last_slots = self.add(self.add(append.past_lengths, append.new_lengths), -1)
-            last, total, new = (
-                self.graph.op("Cast", length, to=TensorProto.INT32)
-                for length in (last_slots, self.length(append.distances, 2), append.new_lengths)
-            )
-            self._lengths = last, total, new
-        last, total, new = self._lengths
-        return self.graph.ops(
-            "GroupQueryAttention",
-            [query, key, value, *past, last, total, *[""] * 3, bias, *[""] * 5, new],
-            3,
-            domain=MICROSOFT,
-            num_heads=attention.heads,
-            kv_num_heads=attention.kv_heads,
-            scale=float(attention.scale),
-        )
+    def _quantized(self, layers: tuple[Linear, ...]) -> list[tuple[list[Linear], StoredBlocks]]:
+        """The layers as one product or, if a checkpoint ordered their inputs apart, one each."""
+        if layers not in self.storage.quantized:
+            blocks = [self.plan.blocks(layer.weight) for layer in layers]
+            parts = [([layer], own) for layer, own in zip(layers, blocks, strict=True)]
+            if all(own.reads_like(blocks[0]) for own in blocks):
+                parts = [(list(layers), stack(blocks))]
+            self.storage.quantized[layers] = [
+                (part, StoredBlocks.write(self.graph.weights, join(part).name, own))
+                for part, own in parts
+            ]
+        return self.storage.quantized[layers]

@@ -18,8 +18,8 @@ MICROSOFT = "com.microsoft"
 
 
 class Graph:
-    def __init__(self, weights: WeightFile | None, opset: int) -> None:
-        self._weights = weights
+    def __init__(self, weights: WeightFile, opset: int) -> None:
+        self.weights = weights
         self._opset = opset
         self._nodes: list[onnx.NodeProto] = []
         self._inputs: list[onnx.ValueInfoProto] = []
@@ -58,14 +58,13 @@ class Graph:
         return name
 
     def weight(self, key: str, load: Callable[[], torch.Tensor], alias: str = "") -> str:
+        """A tensor that is written to the weight file unless it is there."""
+        return self.stored(self.weights.ensure(key, load), alias)
+
+    def stored(self, key: str, alias: str = "") -> str:
         """A tensor in the weight file. Under an alias, the same bytes are mapped separately."""
-        assert self._weights is not None
-        name = key + alias
-        if name not in self._initializers:
-            tensor = self._initializers[name] = onnx.TensorProto()
-            tensor.CopyFrom(self._weights.tensor(key, load))
-            tensor.name = name
-        return name
+        self._initializers[key + alias] = self.weights.initializer(key, key + alias)
+        return key + alias
 
     def save(self, path: Path) -> None:
         nodes = self._live_nodes()

@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from onnx import TensorProto
 
 from convert.emit.graph import Graph
-from convert.network.architecture import Activation, Attention, Linear, Norm, Weight
+from convert.network.architecture import Activation, Attention, Linear, Norm, Weight, join
 
 STANDARD_OPSET = 17
 
@@ -26,9 +25,9 @@ class OnnxOps:
 
     def linears(self, x: str, layers: Sequence[Linear]) -> list[str]:
         joined = join(layers)
-        return self.split(self.add_bias(self.product(x, joined), joined), layers)
+        return self.split(self.add_bias(self._product(x, joined), joined), layers)
 
-    def product(self, x: str, layer: Linear) -> str:
+    def _product(self, x: str, layer: Linear) -> str:
         weight, graph = layer.weight, self.graph
         if weight in self.tables:
             return graph.op("MatMul", x, graph.op("Transpose", self.constant(weight)))
@@ -147,24 +146,3 @@ class OnnxOps:
         if isinstance(value, str):
             return value
         return self.graph.literal(value, np.int64 if isinstance(value, int) else np.float32)
-
-
-def join(layers: Sequence[Linear]) -> Linear:
-    """Layers that read one input, as a single layer with all their outputs."""
-    if len(layers) == 1:
-        return layers[0]
-    name = "+".join([layers[0].name, *(layer.name.rpartition(".")[2] for layer in layers[1:])])
-    outputs = sum(layer.weight.shape[0] for layer in layers)
-
-    def biases() -> torch.Tensor:
-        return torch.cat(
-            [x.bias.load() if x.bias else torch.zeros(x.weight.shape[0]) for x in layers]
-        )
-
-    weight = Weight(
-        f"{name}.weight",
-        (outputs, layers[0].weight.shape[1]),
-        lambda: torch.cat([layer.weight.load() for layer in layers]),
-    )
-    has_bias = any(layer.bias for layer in layers)
-    return Linear(name, weight, Weight(f"{name}.bias", (outputs,), biases) if has_bias else None)

@@ -4,6 +4,10 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES as _SEQ2SEQ,
+)
+
 from convert.checkpoint.source import Checkpoint
 from convert.errors import UnsupportedError
 from convert.families.weights import Weights
@@ -32,13 +36,20 @@ def check_family(asked: str, model_type: str) -> None:
     raise OptionError(f"This is a {model_type} checkpoint, not {asked}. Use {actual!r} or 'auto'.")
 
 
+def must_trace(checkpoint: Checkpoint) -> bool:
+    """Whether a checkpoint has no description, and so takes the traced route."""
+    if checkpoint.model_type in FAMILY_OF:
+        return False
+    if checkpoint.config.is_encoder_decoder and checkpoint.model_type in _SEQ2SEQ:
+        return True
+    raise UnsupportedError(
+        f"Tercet has no description of {checkpoint.model_type!r} models, and traces only "
+        f"text-to-text encoder-decoders. It has: {', '.join(FAMILY_OF)}."
+    )
+
+
 def describe(checkpoint: Checkpoint) -> Architecture:
-    family = FAMILY_OF.get(checkpoint.model_type)
-    if family is None:
-        raise UnsupportedError(
-            f"Tercet has no description of {checkpoint.model_type!r} models. "
-            f"It has: {', '.join(FAMILY_OF)}."
-        )
+    family = FAMILY_OF[checkpoint.model_type]
     config = checkpoint.config
     if config.is_encoder_decoder != (family in ("t5", "bart")):
         raise UnsupportedError(

@@ -29,9 +29,11 @@ def describe(config: Any, weights: Weights) -> Architecture:
         bias = weights.get(f"{name}.bias", parts * outputs)
         own = slice(part * outputs, (part + 1) * outputs)
         name = name if parts == 1 else f"{name}.{'qkv'[part]}"
+        whole = weight.blocks
+        blocks = None if whole is None else lambda: whole().rows(own)
         return Linear(
             name,
-            Weight(f"{name}.weight", (outputs, inputs), lambda: weight.load().T[own]),
+            Weight(f"{name}.weight", (outputs, inputs), lambda: weight.load().T[own], blocks),
             Weight(f"{name}.bias", (outputs,), lambda: bias.load()[own]),
         )
 

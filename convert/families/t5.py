@@ -51,6 +51,7 @@ def describe(config: Any, weights: Weights) -> Architecture:
             up=widen("wi_1" if config.is_gated_act else "wi"),
             down=weights.linear(f"{block}.DenseReluDense.wo", config.d_ff, width, bias=False),
             activation=activation(config.dense_act_fn),
+            outgrows_fp16=True,
         )
 
     def stack(side: str, depth: int) -> Stack:

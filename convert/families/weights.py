@@ -50,7 +50,7 @@ class Weights:
                 raise CheckpointError(f"The weight {name} holds NaN or infinity.")
             return tensor
 
-        return self._made.setdefault(name, Weight(name, shape, load))
+        return self._made.setdefault(name, Weight(name, shape, load, stored.blocks))
 
     def linear(self, name: str, inputs: int, outputs: int, *, bias: bool) -> Linear:
         weight = self.get(f"{name}.weight", outputs, inputs)

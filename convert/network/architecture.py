@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
+
+from convert.precision.blocks import Blocks
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 
@@ -18,6 +20,7 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     load: Callable[[], torch.Tensor]
+    blocks: Callable[[], Blocks] | None = None  # its integers, if the checkpoint is quantized
 
     @classmethod
     def of(cls, name: str, tensor: torch.Tensor) -> Weight:
@@ -78,6 +81,7 @@ class FeedForward:
     down: Linear
     activation: Activation
     gate: Linear | None = None
+    outgrows_fp16: bool = False  # on some inputs, whatever samples show
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,13 +112,6 @@ class Stack:
     norm_first: bool = True  # before each block; otherwise after its residual sum
     final_norm: Norm | None = None
 
-    def linears(self) -> Iterator[Linear]:
-        for layer in self.layers:
-            for attention in filter(None, (layer.self_attention, layer.cross_attention)):
-                yield from (attention.query, attention.key, attention.value, attention.output)
-            block = layer.feed_forward
-            yield from filter(None, (block.gate, block.up, block.down))
-
 
 @dataclass(frozen=True, eq=False)
 class Architecture:
@@ -131,5 +128,23 @@ class Architecture:
     def cross_attentions(self) -> list[Attention]:
         return [layer.cross_attention for layer in self.decoder.layers if layer.cross_attention]
 
-    def linears(self) -> list[Linear]:
-        return [*(linear for stack in self.stacks for linear in stack.linears()), self.head]
+
+def join(layers: Sequence[Linear]) -> Linear:
+    """Layers that read one input, as a single layer with all their outputs."""
+    if len(layers) == 1:
+        return layers[0]
+    name = "+".join([layers[0].name, *(layer.name.rpartition(".")[2] for layer in layers[1:])])
+    outputs = sum(layer.weight.shape[0] for layer in layers)
+
+    def biases() -> torch.Tensor:
+        return torch.cat(
+            [x.bias.load() if x.bias else torch.zeros(x.weight.shape[0]) for x in layers]
+        )
+
+    weight = Weight(
+        f"{name}.weight",
+        (outputs, layers[0].weight.shape[1]),
+        lambda: torch.cat([layer.weight.load() for layer in layers]),
+    )
+    has_bias = any(layer.bias for layer in layers)
+    return Linear(name, weight, Weight(f"{name}.bias", (outputs,), biases) if has_bias else None)

@@ -38,7 +38,7 @@ class Biases:
         # Beyond these distances nothing changes.
         farthest = max(relative.max_distance if relative else 0, window or 0)
         nearest = -1 if self._causal else -farthest
-        table = _table(torch.arange(nearest, farthest + 1), relative, window, self._causal)
+        table = _table(range(nearest, farthest + 1), relative, window, self._causal)
         index = ops.add(ops.clip(self._distances, nearest, farthest), -nearest)
         bias = ops.permute(ops.embed(table, index), (0, 3, 1, 2))
         return bias if self._padding is None else ops.add(bias, self._padding)
@@ -55,13 +55,11 @@ def distances_between(ops: Ops, positions: Tensor, slot_positions: Tensor) -> Te
     return ops.subtract(ops.unsqueeze(positions, 2), ops.unsqueeze(slot_positions, 1))
 
 
-def _table(
-    distances: torch.Tensor, relative: RelativeBias | None, window: int | None, causal: bool
-) -> Weight:
+def _table(span: range, relative: RelativeBias | None, window: int | None, causal: bool) -> Weight:
     """[distances, heads or 1]."""
 
     def load() -> torch.Tensor:
-        table = torch.zeros(len(distances), 1)
+        distances, table = torch.tensor(span), torch.zeros(len(span), 1)
         if relative is not None:
             table = relative.table.load()[_buckets(distances, relative, causal)]
         if causal:
@@ -71,7 +69,7 @@ def _table(
         return table
 
     name = f"{relative.table.name if relative else 'causal'}.by_distance.{window or 'all'}"
-    return Weight(name, (len(distances), relative.table.shape[1] if relative else 1), load)
+    return Weight(name, (len(span), relative.table.shape[1] if relative else 1), load)
 
 
 def _buckets(distances: torch.Tensor, relative: RelativeBias, causal: bool) -> torch.Tensor:

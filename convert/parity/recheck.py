@@ -24,7 +24,7 @@ def recheck(
         )
         if recorded.is_folder and not Path(source).is_dir():
             raise CheckpointError(f"The bundle's source is not at {source}. Name it with --source.")
-    with progress.stage(f"Reading {source}", unit=""):
+    with progress.stage(f"Reading {source}"):
         checkpoint = open_checkpoint(source)
         if checkpoint.model_type != recorded.model_type:
             raise CheckpointError(
@@ -32,9 +32,12 @@ def recheck(
             )
         if checkpoint.sha256 != recorded.sha256:
             progress.note("note: these are not the weight files that the bundle was made from.")
-    earlier = bundle.manifest.parity or {}
-    settings = replace(settings, tolerance=settings.tolerance or earlier.get("tolerance"))
-    with progress.stage("Checking parity with eager mode", unit=" checks") as count:
+    limits = (bundle.manifest.parity or {}).get("limits", {})
+    unset = [
+        name for name in ("tolerance", "max_kl", "min_agreement") if getattr(settings, name) is None
+    ]
+    settings = replace(settings, **{name: limits.get(name) for name in unset})
+    with progress.stage("Checking parity with eager mode", "checks") as count:
         report, _ = check_parity(bundle, checkpoint, settings, device, count)
     failure = f"{', '.join(altered)} changed after conversion." if altered else None
     report.checks.append(Check("files", "hashes", "altered" if altered else "intact", failure))

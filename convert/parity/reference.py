@@ -1,7 +1,9 @@
 """Eager transformers' answers. They are recorded first, so both models are never in memory."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -11,7 +13,8 @@ from convert import families
 from convert.checkpoint.source import Checkpoint
 from convert.parity.samples import Case
 from runtime.backends.cache import cache_names
-from runtime.backends.step import Array
+from runtime.backends.step import Array, pad_right
+from runtime.decoding.options import as_list
 
 
 @dataclass(frozen=True)
@@ -50,26 +53,42 @@ class Reference:
         return {name: tensor.numpy() for name, tensor in found.items()}
 
     @torch.no_grad()
-    def logits(self, case: Case) -> torch.Tensor:
-        logits: torch.Tensor = self._forward(case, use_cache=False).logits[0]
-        return logits
+    def logits(self, cases: Sequence[Case]) -> list[torch.Tensor]:
+        """At every position. One pass serves all, since a quantized model's is slow."""
+        targets, mask = map(torch.from_numpy, pad_right([case.target for case in cases]))
+        inputs = {"input_ids": targets, "attention_mask": mask}
+        if self._has_encoder:
+            inputs = _padded([case.source for case in cases]) | {"decoder_input_ids": targets}
+        logits = self.model(**inputs, use_cache=False).logits
+        return [row[: len(case.target)].clone() for row, case in zip(logits, cases, strict=True)]
+
+    def outputs(self, sources: Sequence[list[int]], length: int) -> list[list[int]]:
+        """An encoder-decoder's greedy outputs, from the start token up to the end token."""
+        ends = as_list(self.model.generation_config.eos_token_id)
+        options = {
+            "num_beams": 1,
+            "do_sample": False,
+            "num_return_sequences": 1,
+            "stop_strings": None,
+        }
+        rows = self._generate(
+            **_padded(sources), max_new_tokens=length, **options
+        ).sequences.tolist()
+        return [[start, *takewhile(lambda token: token not in ends, rest)] for start, *rest in rows]
 
     def generate(self, ids: list[int], options: dict[str, Any]) -> Generation:
-        batch = torch.tensor([ids])
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # such as that min_length cannot be met in so few steps
-            output = self.model.generate(
-                batch,
-                attention_mask=torch.ones_like(batch),
-                cache=self._new_cache(),
-                output_scores=True,
-                return_dict_in_generate=True,
-                **options,
-            )
+        output = self._generate(**_padded([ids]), output_scores=True, **options)
         tokens = output.sequences[0, 1 if self._has_encoder else len(ids) :].tolist()
         if options["num_beams"] > 1:
             return Generation(ids, options, tokens, [], float(output.sequences_scores[0]))
         return Generation(ids, options, tokens, [step[0].numpy() for step in output.scores], None)
+
+    def _generate(self, **arguments: Any) -> Any:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # such as that min_length cannot be met in so few steps
+            return self.model.generate(
+                cache=self._new_cache(), return_dict_in_generate=True, **arguments
+            )
 
     def _forward(self, case: Case, **more: Any) -> Any:
         target = torch.tensor([case.target])
@@ -97,3 +116,8 @@ class Reference:
         for module, stack in zip(modules, architecture.stacks, strict=True):
             module.embed_tokens.weight = torch.nn.Parameter(stack.embedding.load())
         self.model.lm_head.weight = torch.nn.Parameter(architecture.head.weight.load())
+
+
+def _padded(rows: Sequence[list[int]]) -> dict[str, torch.Tensor]:
+    ids, mask = pad_right(rows)
+    return {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(mask)}

@@ -6,18 +6,26 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Check:
-    subject: str  # a graph, or the tokenizer, generation or files
+    subject: str  # a graph, or the tokenizer, generation, quality or files
     what: str
     result: str
     failure: str | None = None  # a sentence that names the first thing to differ
 
 
+@dataclass(frozen=True)
+class Sample:
+    input: str
+    eager: str
+    bundle: str
+
+
 @dataclass
 class Report:
     device: str
-    tolerance: float
+    limits: dict[str, float]
     checks: list[Check] = field(default_factory=list)
     ties: int = 0
+    samples: list[Sample] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
@@ -31,15 +39,16 @@ class Report:
     def summary(self) -> str:
         failed = sum(check.failure is not None for check in self.checks)
         verdict = f"FAILED {failed} of" if failed else "passed"
-        return f"{verdict} {len(self.checks)} checks on {self.device}, with {self.ties} ties"
+        ties = f", with {self.ties} ties" * ("tolerance" in self.limits)
+        return f"{verdict} {len(self.checks)} checks on {self.device}{ties}"
+
+    def as_json(self) -> dict[str, Any]:
+        verdict = {"passed": self.passed, "summary": self.summary, "failure": self.failure}
+        return verdict | asdict(self)
 
     def record(self) -> dict[str, Any]:
-        return {
-            "passed": self.passed,
-            "summary": self.summary,
-            "failure": self.failure,
-            **asdict(self),
-        }
+        """For the manifest, which must not carry the user's samples."""
+        return {name: value for name, value in self.as_json().items() if name != "samples"}
 
     def table(self) -> str:
         rows = [("", "compared with eager mode", "result", "")] + [
@@ -48,8 +57,12 @@ class Report:
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        lines.append(
-            f"Parity {self.summary}. Errors are relative to each tensor's largest value; "
-            f"the limit is {self.tolerance:g}."
-        )
-        return "\n".join(lines)
+        for sample in self.samples:
+            lines += [
+                "",
+                *(f"  {label:<6} {text[:200]!r}" for label, text in asdict(sample).items()),
+            ]
+        verdict = f"Parity {self.summary}."
+        if tolerance := self.limits.get("tolerance"):
+            verdict += f" An error may be {tolerance:g} of a tensor's largest value."
+        return "\n".join([*lines, "", verdict])

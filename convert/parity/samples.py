@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 from itertools import cycle, islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from runtime.bundle import Network
-from runtime.errors import InputError
 
 SAMPLES = (
     "translate English to German: The ferry leaves at seven, so we should pack tonight.",
@@ -24,6 +22,34 @@ SAMPLES = (
     "translate English to German: The committee has postponed its vote until the new year.",
 )
 
+# Running text, on which a low precision is measured too.
+PROSE = (
+    "The council voted on Tuesday to close two primary schools, despite a petition signed by more "
+    "than four thousand parents. Its leader said that falling birth rates had left no other choice.",
+    "When water freezes, its molecules settle into an open lattice that takes up more room than the "
+    "liquid did. That is why ice floats, and why pipes burst in a hard winter.",
+    "She had promised herself that she would not look back. But at the top of the hill the bus "
+    "slowed, and there was the harbour, the red roof of the cannery, and her mother at the gate.",
+    "To make the dough, mix the flour and salt in a large bowl, then rub in the butter until it "
+    "looks like breadcrumbs. Add cold water, a spoonful at a time, and leave it to rest for an hour.",
+    "Shares in the airline fell 12 percent after it warned that fuel costs would wipe out this "
+    "year's profit. Analysts had expected earnings of about 300 million euros.",
+    "Question: A train travels 180 kilometres in two hours. How far does it go in five hours at the "
+    "same speed? Answer: It covers 90 kilometres each hour, so it goes 450 kilometres.",
+    "translate English to German: Police said that the driver, who was not hurt, had been arrested "
+    "at the scene and would appear in court on Friday morning.",
+    "translate English to German: Scientists who study the glacier believe it could disappear "
+    "within thirty years, leaving the villages below without water in summer.",
+    "summarize: The home side led by two goals at half time and seemed certain to win. After the "
+    "break their captain was sent off, and the visitors scored three times in twelve minutes.",
+    "Thank you for your message. I am sorry that the parcel arrived damaged. If you send us a "
+    "photograph of the box, we will post a replacement today or refund the full price.",
+    "A hash table stores each value in a slot chosen by its key. Lookups take constant time on "
+    "average, but they slow down when many keys fall into the same slot.",
+    "The Roman Empire reached its greatest extent in the second century, when it stretched from "
+    "Britain to the Persian Gulf and ruled perhaps a fifth of the people in the world.",
+)
+
 # Spellings on which tokenizers tend to differ.
 AWKWARD = (
     "",
@@ -32,26 +58,16 @@ AWKWARD = (
     "Don't stop , it 's fine . 3.14 != 2,718",
 )
 
-_MOST_SAMPLES = 64
+MOST_SAMPLES = 64
 # Pairs of source and target lengths. The longest passes the 128 positions that T5 tells apart.
 _LENGTHS = ((140, 140), (1, 2), (9, 9), (23, 12), (20, 5))
+# A trace can bake in a branch on the length, such as on whole blocks or on a long input.
+_TRACED_LENGTHS = ((256, 3), (700, 3))
 
 
 class Case(NamedTuple):
     source: list[int]  # empty for a decoder-only model
     target: list[int]  # the decoder's input
-
-
-def read_samples(path: Path) -> tuple[str, ...]:
-    """One text on each line, evenly thinned to a bounded number."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    lines = [line for line in text.split("\n") if line.strip()]
-    if not lines:
-        raise InputError(f"{path} has no text. Give one sample on each line.")
-    return tuple(lines[:: -(-len(lines) // _MOST_SAMPLES)])
 
 
 def readable_ids(tokenizer: Any, text: str, network: Network, most: int) -> list[int]:
@@ -68,7 +84,7 @@ def cases(tokenizer: Any, texts: Sequence[str], network: Network, start: list[in
     words = [token for text in texts for token in tokenizer(text)["input_ids"] if token < size]
     pool = cycle([token for token in words if token != tokenizer.pad_token_id] or [0])
     made = []
-    for source, target in _LENGTHS:
+    for source, target in _LENGTHS + _TRACED_LENGTHS * network.one_token_steps:
         source = min(source, network.source_positions or source) if network.has_encoder else 0
         target = min(target, network.target_positions or target) - len(start)
         made.append(Case(list(islice(pool, source)), [*start, *islice(pool, target)]))

@@ -21,10 +21,14 @@ def scored_positions(case: Case) -> list[int]:
     return list(range(max(0, len(case.target) - 1 - CACHED_STEPS), len(case.target)))
 
 
+def request_for(case: Case) -> Request:
+    return Request(case.source, case.target[:1], 1, len(case.target) + 1, Options())
+
+
 def run_cases(backend: Any, cases: Sequence[Case]) -> list[Tensors]:
     """Take the cases through a backend together, as decoding would."""
     batch = backend.open()
-    requests = [Request(case.source, case.target[:1], 1, 1 << 30, Options()) for case in cases]
+    requests = [request_for(case) for case in cases]
     found: dict[Request, Tensors] = {request: {} for request in requests}
     if cases[0].source:
         encoded = backend.encode([case.source for case in cases])

@@ -8,6 +8,7 @@ import numpy as np
 from convert.parity.reference import Generation
 from convert.parity.report import Check
 from convert.parity.samples import AWKWARD
+from runtime.decoding.search import Hypothesis
 from runtime.model import Model
 from runtime.text.tokenizer import Tokenizer
 
@@ -46,19 +47,18 @@ def _tokenizer_differences(original: Any, tokenizer: Tokenizer, texts: list[str]
             yield f"The chat template gives {prompt!r}, not {want!r}."
 
 
+def search_ids(model: Model, inputs: list[list[int]], options: dict[str, Any]) -> list[Hypothesis]:
+    masks = [[1] * len(ids) for ids in inputs]
+    return [best for best, *_ in model.search(inputs, attention_mask=masks, **options)]
+
+
 def compare_generations(
     model: Model, expected: Sequence[Generation], what: str, tolerance: float
 ) -> tuple[Check, int]:
     """Generate from each input alone and from all in a batch. Also counts the ties."""
-    options = expected[0].options
-
-    def search(inputs: list[list[int]]) -> list[Any]:
-        masks = [[1] * len(ids) for ids in inputs]
-        return [best for best, *_ in model.search(inputs, attention_mask=masks, **options)]
-
-    inputs = [generation.ids for generation in expected]
-    found = [best for ids in inputs for best in search([ids])]
-    found += search(inputs) if len(inputs) > 1 else []
+    options, inputs = expected[0].options, [generation.ids for generation in expected]
+    found = [best for ids in inputs for best in search_ids(model, [ids], options)]
+    found += search_ids(model, inputs, options) if len(inputs) > 1 else []
     same, ties, failure = 0, 0, None
     for want, got in zip([*expected, *expected], found, strict=False):
         if got.token_ids == want.tokens:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from runtime.request import Request
 
 MAX_SEQUENCES = 128  # beams and samples included
-TOKENS_PER_RUN = 1024  # enough to keep the cores busy; more only takes memory
+_TOKENS_PER_RUN = 1024  # enough to keep the cores busy; more only takes memory
 _CACHE_BUDGET = 1 << 30
 _TYPICAL_OUTPUT = 64
 
@@ -25,12 +25,12 @@ def room(running: Sequence[Request], waiting: Sequence[Request], slot_bytes: int
     return len(waiting)
 
 
-def runs(lengths: Sequence[int]) -> Iterator[range]:
+def runs(lengths: Sequence[int], most: int = _TOKENS_PER_RUN) -> Iterator[range]:
     """Cut rows into runs of neighbours that need little padding. A length of 0 is left out."""
     start = longest = total = 0
     for row, length in enumerate(lengths):
         padded = (row + 1 - start) * max(longest, length)
-        if total and (not length or padded > min(TOKENS_PER_RUN, 1.25 * (total + length) + 32)):
+        if total and (not length or padded > min(most, 1.25 * (total + length) + 32)):
             yield range(start, row)
             longest = total = 0
         if not total:

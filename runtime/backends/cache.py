@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime.backends.memory import FLOAT_BYTES, Block, BlockShape, Memory, Move
+from runtime.backends.memory import Block, BlockShape, Memory, Move
 from runtime.bundle import CacheShape
 
 
@@ -23,7 +23,7 @@ class Cache:
     def __init__(self, memory: Memory, shape: CacheShape, rows: int, slots: int) -> None:
         self._memory = memory
         self.layers = shape.layers
-        self.slot_bytes = 2 * shape.layers * shape.heads * shape.head_size * FLOAT_BYTES
+        self.slot_bytes = shape.token_bytes
         self.block: Block = memory.zeros(
             BlockShape(2 * shape.layers, rows, shape.heads, slots, shape.head_size)
         )
@@ -39,11 +39,14 @@ class Cache:
     def resize(self, rows: int, slots: int, lengths: Sequence[int]) -> None:
         """Change the capacity, keeping the first `lengths[i]` slots of row i."""
         if (rows, slots) != (self.rows, self.slots):
-            old = self.block
-            new = self._memory.zeros(old.shape._replace(rows=rows, slots=slots))
-            kept = [Move(row, range(length), row) for row, length in enumerate(lengths) if length]
-            self._memory.copy(old, new, kept)
-            self.block = new
+            self.renew(lengths, self.block.shape._replace(rows=rows, slots=slots))
+
+    def renew(self, lengths: Sequence[int], shape: BlockShape | None = None) -> None:
+        """Move to a block that holds nothing else."""
+        new = self._memory.zeros(shape or self.block.shape)
+        kept = [Move(row, range(length), row) for row, length in enumerate(lengths) if length]
+        self._memory.copy(self.block, new, kept)
+        self.block = new
 
     def copy(self, moves: Sequence[Move], source: "Cache | None" = None) -> None:
         self._memory.copy((source or self).block, self.block, moves)

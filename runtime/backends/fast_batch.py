@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import isfinite
 from typing import TYPE_CHECKING
 
 from runtime.backends import batching
 from runtime.backends.cache import Cache, cache_names, power_of_two
 from runtime.backends.memory import Move
-from runtime.backends.runner import Feed, Window
+from runtime.backends.runner import Feed, Runner, Window
 from runtime.backends.slots import Slots
 from runtime.backends.step import Array, Asks, Scores
 from runtime.request import Node, Request
@@ -21,12 +22,14 @@ _FIRST_SLOTS = 128
 _SOURCE_ROUNDING = 8
 _PROMPT_CHUNK = 512  # attention needs memory by this times the length
 _KEPT_WHEN_IDLE = 32 << 20  # bytes of cache worth keeping for the next call
+_KEPT_ON_A_GPU = 4 << 30  # new caches there mean new captures
 
 
 @dataclass(eq=False)
 class _Row:
     request: Request
     slots: Slots = field(default_factory=Slots)
+    exact: int = 0  # how many slots the model itself filled; the rest are a draft's
     released: bool = False
 
 
@@ -36,6 +39,8 @@ class FastBatch:
     def __init__(self, backend: FastBackend) -> None:
         self._backend = backend
         self._runner = backend.runner()
+        self._drafter = backend.runner("draft") if backend.drafts else self._runner
+        self._spoiled = False
         self._rows: list[_Row] = []
         self._row_of: dict[Request, _Row] = {}
         self._allocate()
@@ -46,7 +51,8 @@ class FastBatch:
     def admit(self, requests: Sequence[Request]) -> None:
         self._close_gaps()
         first = len(self._rows)
-        rows = max(self._own.rows if first else 1, power_of_two(first + len(requests)))
+        least = self._own.rows if first or self._runner.keeps_capacity else 1
+        rows = max(least, power_of_two(first + len(requests)))
         self._own.resize(rows, self._own.slots, [len(row.slots) for row in self._rows])
         if self._cross is not None:
             self._add_sources(self._cross, [request.source for request in requests])
@@ -54,33 +60,32 @@ class FastBatch:
             self._rows.append(self._row_of.setdefault(request, _Row(request)))
 
     def step(self, asks: Asks) -> dict[Request, list[Scores]]:
-        self._close_gaps()
-        missing = [self._missing(index, asks) for index in range(len(self._rows))]
-        scores: dict[Node, Scores] = {}
-        for run in batching.runs([len(nodes) for nodes in missing]):
-            # Only a row alone in its run can be longer than a chunk.
-            for start in range(0, max(len(missing[index]) for index in run), _PROMPT_CHUNK):
-                chunks = [missing[index][start : start + _PROMPT_CHUNK] for index in run]
-                scores.update(self._run(run, chunks, asks))
-        return {request: [scores[node] for node in nodes] for request, nodes in asks.items()}
+        for row in self._rows:
+            row.slots.truncate(row.exact)
+        scores = self._step(self._runner, asks)
+        for row in self._rows:
+            row.exact = len(row.slots)
+        return scores
+
+    def draft(self, asks: Asks) -> dict[Request, list[Scores]]:
+        return self._step(self._drafter, asks)
 
     def release(self, request: Request) -> None:
         self._row_of.pop(request).released = True
         if not self._row_of:
             self._rows = []
-            caches = filter(None, (self._own, self._cross))
-            if (
-                sum(cache.rows * cache.slots * cache.slot_bytes for cache in caches)
-                > _KEPT_WHEN_IDLE
-            ):
+            caches = [self._own, self._cross] if self._cross else [self._own]
+            held = sum(cache.rows * cache.slots * cache.slot_bytes for cache in caches)
+            if held > (_KEPT_ON_A_GPU if self._runner.keeps_capacity else _KEPT_WHEN_IDLE):
                 self._runner.forget()
+                self._drafter.forget()
                 self._allocate()
 
     def tensors(self, request: Request) -> dict[str, Array]:
         """A request's cached keys and values, each [heads, tokens, head size], for parity."""
         self._close_gaps()
         row = self._row_of[request]
-        found = {}
+        found: dict[str, Array] = {}
         caches = [
             ("cross", self._cross, len(request.source)),
             ("present", self._own, len(row.slots)),
@@ -93,10 +98,22 @@ class FastBatch:
                 found |= dict(zip(cache_names(prefix, cache.layers), planes.copy(), strict=True))
         return found
 
+    def _step(self, runner: Runner, asks: Asks) -> dict[Request, list[Scores]]:
+        self._close_gaps()
+        missing = [self._missing(index, asks) for index in range(len(self._rows))]
+        scores: dict[Node, Scores] = {}
+        for run in batching.runs([len(nodes) for nodes in missing]):
+            # Only a row alone in its run can be longer than a chunk.
+            for start in range(0, max(len(missing[index]) for index in run), _PROMPT_CHUNK):
+                chunks = [missing[index][start : start + _PROMPT_CHUNK] for index in run]
+                scores.update(self._run(runner, run, chunks, asks))
+        self._spoiled |= not isfinite(sum(found.log_sum_exp for found in scores.values()))
+        return {request: [scores[node] for node in nodes] for request, nodes in asks.items()}
+
     def _allocate(self) -> None:
         memory, cross_shape = self._backend.memory, self._backend.network.cross_cache
         self._own = Cache(memory, self._backend.self_shape, 1, _FIRST_SLOTS)
-        self._cross = cross_shape and Cache(memory, cross_shape, 1, _SOURCE_ROUNDING)
+        self._cross = Cache(memory, cross_shape, 1, _SOURCE_ROUNDING) if cross_shape else None
 
     def _add_sources(self, cross: Cache, sources: list[list[int]]) -> None:
         held = [len(row.request.source) for row in self._rows]
@@ -104,6 +121,8 @@ class FastBatch:
         needed = -(-max(held + lengths) // _SOURCE_ROUNDING) * _SOURCE_ROUNDING
         # Cross-attention costs by the capacity, so that follows the longest source down too.
         slots = cross.slots if needed <= cross.slots <= 1.25 * needed else needed
+        if self._runner.keeps_capacity:
+            slots = max(cross.slots, _FIRST_SLOTS, power_of_two(needed))
         cross.resize(self._own.rows, slots, held)
         for run in batching.runs(lengths):
             moves = [Move(at, range(lengths[i]), len(held) + i) for at, i in enumerate(run)]
@@ -123,6 +142,11 @@ class FastBatch:
             self._own.copy(own)
             if self._cross is not None:
                 self._cross.copy(cross)
+        if self._spoiled:  # a mask does not hide NaN, so a failed request must leave none behind
+            self._own.renew([len(row.slots) for row in rows])
+            if self._cross is not None:
+                self._cross.renew([len(row.request.source) for row in rows])
+            self._spoiled = False
 
     def _missing(self, index: int, asks: Asks) -> list[Node]:
         """The nodes that a row must compute, once it has dropped those that it no longer needs."""
@@ -130,13 +154,17 @@ class FastBatch:
         if row.request not in asks:
             return []
         nodes, needed = row.slots.missing(asks[row.request])
-        if moved := row.slots.retain(needed):
-            self._own.copy([Move(index, moved[1], index, moved[0])])
+        if len(row.slots) == row.exact:  # in the middle of a draft, every slot must stay put
+            if moved := row.slots.retain(needed):
+                self._own.copy([Move(index, moved[1], index, moved[0])])
+            row.exact = len(row.slots)
         return nodes
 
-    def _run(self, run: range, chunks: list[list[Node]], asks: Asks) -> dict[Node, Scores]:
+    def _run(
+        self, runner: Runner, run: range, chunks: list[list[Node]], asks: Asks
+    ) -> dict[Node, Scores]:
         rows = self._rows[run.start : run.stop]
-        needed = max(len(row.slots) for row in rows) + self._runner.padded(max(map(len, chunks)))
+        needed = max(len(row.slots) for row in rows) + runner.padded(max(map(len, chunks)))
         if needed > self._own.slots:
             lengths = [len(row.slots) for row in self._rows]
             self._own.resize(self._own.rows, power_of_two(needed), lengths)
@@ -147,7 +175,8 @@ class FastBatch:
             scored += [nodes[place] for place in places]
             row.slots.append(nodes)
             feeds.append(Feed(row.slots, nodes, places, len(row.request.source)))
-        scores = self._runner.run(feeds, Window(self._own, self._cross, run.start, len(run)))
+        window = Window(self._own, self._cross, run.start, len(run), len(run) == len(self._rows))
+        scores = runner.run(feeds, window)
         return dict(
             zip(scored, scores, strict=False)
         )  # a run scores one token even if none is asked

@@ -1,15 +1,17 @@
 """One run of the fast layout's decoder-with-past graph, over some rows of the caches."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from runtime.backends.cache import Cache
 from runtime.backends.sessions import Session
 from runtime.backends.slots import HIDDEN, Slots
-from runtime.backends.step import CANDIDATES, Array, Scores, split_scores
+from runtime.backends.step import CANDIDATES, Array, HostTable, Scores, split_scores
 from runtime.request import Node
+
+_MOST_BINDINGS = 256
 
 
 class Feed(NamedTuple):
@@ -28,6 +30,12 @@ class Window(NamedTuple):
     cross: Cache | None
     first_row: int
     rows: int
+    is_whole_batch: bool
+
+    @property
+    def blocks(self) -> tuple[object, object]:
+        """A binding holds for as long as these stay the same."""
+        return self.own.block, self.cross and self.cross.block
 
     def bind(self, binding: Any) -> None:
         # With input and output on one buffer, attention appends in place.
@@ -80,8 +88,22 @@ def step_outputs(count: int, vocab_size: int) -> dict[str, tuple[tuple[int, ...]
     }
 
 
-class Runner:
-    """Runs the graph on the host, at the exact size of the work."""
+class Runner(Protocol):
+    keeps_capacity: bool  # whether caches that stay put are worth more than caches that fit
+
+    def padded(self, width: int) -> int:
+        """How many slots a run may write in each row, to add `width` tokens."""
+
+    def run(self, feeds: Sequence[Feed], window: Window) -> list[Scores]: ...
+
+    def forget(self) -> None:
+        """Let go of the caches."""
+
+
+class HostRunner:
+    """Runs the graph at the exact size of the work."""
+
+    keeps_capacity = False
 
     def __init__(self, session: Session, vocab_size: int) -> None:
         self._session = session
@@ -90,7 +112,6 @@ class Runner:
         self._blocks: tuple[object, object] = (None, None)
 
     def padded(self, width: int) -> int:
-        """How many slots a run may write in each row, to add `width` tokens."""
         return width
 
     def run(self, feeds: Sequence[Feed], window: Window) -> list[Scores]:
@@ -99,25 +120,24 @@ class Runner:
         binding = self._binding(window)
         for name, array in inputs.items():
             binding.bind_cpu_input(name, array)
-        outputs = []
+        outputs: list[Array] = []
         for name, (shape, kind) in step_outputs(len(inputs["scored"]), self._vocab_size).items():
-            array: Array = np.empty(shape, kind)
-            binding.bind_output(name, "cpu", 0, kind, shape, array.ctypes.data)
-            outputs.append(array)
+            outputs.append(np.empty(shape, kind))
+            binding.bind_output(name, "cpu", 0, kind, shape, outputs[-1].ctypes.data)
         self._session.run_with_iobinding(binding)
         ids, values, log_sum_exps, logits = outputs
-        return split_scores(ids, values, log_sum_exps, logits.__getitem__)
+        return split_scores(ids, values, log_sum_exps, HostTable(logits))
 
     def forget(self) -> None:
-        """Let go of the caches."""
         self._bindings, self._blocks = {}, (None, None)
 
     def _binding(self, window: Window) -> Any:
-        blocks = (window.own.block, window.cross and window.cross.block)
-        if blocks != self._blocks:
-            self._bindings, self._blocks = {}, blocks
+        if window.blocks != self._blocks:
+            self._bindings, self._blocks = {}, window.blocks
         key = (window.first_row, window.rows)
         if key not in self._bindings:
+            if len(self._bindings) >= _MOST_BINDINGS:
+                self._bindings.clear()
             self._bindings[key] = self._session.io_binding()
             window.bind(self._bindings[key])
         return self._bindings[key]

@@ -1,10 +1,13 @@
-"""Opening ONNX Runtime sessions on a device."""
+"""ONNX Runtime sessions, and the device that they compute on."""
 
-from dataclasses import dataclass
+import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from runtime.errors import BundleError, TercetError, brief
+import numpy as np
+
+from runtime.backends.step import Array
+from runtime.errors import BundleError, DeviceError, TercetError, brief
 
 try:
     import onnxruntime as ort
@@ -15,38 +18,120 @@ except ImportError as error:
     ) from error
 
 Session = Any  # ONNX Runtime ships no types
+Value = Any  # an OrtValue
+Optimize = Literal["none", "constants", "all"]
 
+CUDA_PROVIDER = "CUDAExecutionProvider"
+
+_LEVELS = {
+    "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,  # fast graphs are fused already
+    "constants": ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
+    "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
+}
 _FATAL_ONLY = 4  # failures are raised; logging them too would print them twice
 
 
-@dataclass(frozen=True)
-class Placement:
-    """Where sessions compute."""
+class Cpu:
+    provider = "cpu"  # whose graphs it runs
+    device_type = "cpu"
+    device_id = 0
+    name = "cpu"
 
-    device_type: str  # "cpu" or "cuda"
-    device_id: int
-    threads: int
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
 
-    @property
-    def name(self) -> str:
-        return "cpu" if self.device_type == "cpu" else f"cuda:{self.device_id}"
-
-    def open(self, graph: Path | bytes, optimize: bool = False) -> Session:
+    def open(self, graph: Path, optimize: Optimize = "none", capture: bool = False) -> Session:
         options = ort.SessionOptions()
-        options.intra_op_num_threads = self.threads
+        options.intra_op_num_threads = self._threads
         options.log_severity_level = _FATAL_ONLY
+        options.graph_optimization_level = _LEVELS[optimize]
         # Sessions take turns, so one's idle threads must soon leave the cores to the next.
         options.add_session_config_entry("session.intra_op.spin_duration_us", "50")
         # Shapes change at every step, and a plan kept for each would only take memory.
         options.enable_mem_pattern = False
-        if not optimize:  # fast graphs are fused already
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        source = graph if isinstance(graph, bytes) else str(graph)
         try:
             return ort.InferenceSession(
-                source, options, providers=["CPUExecutionProvider"], enable_fallback=0
+                str(graph), options, providers=self._providers(capture), enable_fallback=0
             )
         except Exception as error:  # its errors share no narrower base
-            raise BundleError(
-                f"ONNX Runtime {ort.__version__} cannot load {graph!s:.200}: {brief(error)}"
+            kind = BundleError if self.device_type == "cpu" else DeviceError
+            raise kind(
+                f"ONNX Runtime {ort.__version__} cannot load {graph} on {self.name}: {brief(error)}"
             ) from error
+
+    def run(self, session: Session, binding: Any, options: Any = None) -> None:
+        session.run_with_iobinding(binding, options)
+
+    def call(self, session: Session, **inputs: Array | Value) -> list[Value]:
+        """Run a graph, and leave its outputs on the device."""
+        binding = self.bind(session, inputs)
+        for output in session.get_outputs():
+            binding.bind_output(output.name, self.device_type, self.device_id)
+        self.run(session, binding)
+        return list(binding.get_outputs())
+
+    def bind(self, session: Session, inputs: dict[str, Array | Value]) -> Any:
+        binding = session.io_binding()
+        for name, value in inputs.items():
+            if isinstance(value, np.ndarray):
+                binding.bind_cpu_input(name, value)
+            else:
+                binding.bind_ortvalue_input(name, value)
+        return binding
+
+    def download(self, value: Value) -> Array:
+        return np.asarray(value.numpy())
+
+    def _providers(self, capture: bool) -> list[Any]:
+        return ["CPUExecutionProvider"]
+
+
+class Gpu(Cpu):
+    provider = "cuda"
+    device_type = "cuda"
+
+    # While one thread captures a graph, CUDA fails the calls of every other.
+    _one_at_a_time = threading.RLock()
+
+    def __init__(self, device_id: int) -> None:
+        super().__init__(threads=1)
+        self.device_id = device_id
+        self.name = f"cuda:{device_id}"
+
+    def open(self, graph: Path, optimize: Optimize = "none", capture: bool = False) -> Session:
+        with self._one_at_a_time:
+            session = super().open(graph, optimize, capture)
+        if self.device_type == "cuda" and CUDA_PROVIDER not in session.get_providers():
+            # A provider that fails to load is only logged, and the session runs on the CPU.
+            raise DeviceError(
+                f"ONNX Runtime could not load its CUDA {ort.cuda_version} libraries (cudart, cuBLAS "
+                "and cuRAND). Run `pip install 'onnxruntime-gpu[cuda,cudnn]' nvidia-cublas`."
+            )
+        return session
+
+    def run(self, session: Session, binding: Any, options: Any = None) -> None:
+        with self._one_at_a_time:
+            super().run(session, binding, options)
+
+    def bind(self, session: Session, inputs: dict[str, Array | Value]) -> Any:
+        with self._one_at_a_time:  # binding a host array copies it to the device
+            return super().bind(session, inputs)
+
+    def allocate(self, shape: tuple[int, ...], dtype: Any) -> Value:
+        with self._one_at_a_time:
+            return ort.OrtValue.ortvalue_from_shape_and_type(
+                shape, dtype, self.device_type, self.device_id
+            )
+
+    def upload(self, value: Value, array: Array) -> None:
+        with self._one_at_a_time:
+            value.update_inplace(array)
+
+    def download(self, value: Value) -> Array:
+        with self._one_at_a_time:
+            return super().download(value)
+
+    def _providers(self, capture: bool) -> list[Any]:
+        # TF32 is on by default, and keeps only 10 bits of an fp32 product's inputs.
+        options = {"device_id": self.device_id, "use_tf32": 0, "enable_cuda_graph": int(capture)}
+        return [(CUDA_PROVIDER, options)]

@@ -8,6 +8,9 @@ import msgspec
 import typer
 
 from runtime.bundle import Bundle
+from runtime.errors import TercetError
+from runtime.loading import load_unverified
+from runtime.optimum import open_bundle
 
 
 def inspect(
@@ -15,7 +18,7 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Describe a bundle, and check that its files are intact."""
-    facts = _facts(Bundle.open(bundle))
+    facts = _facts(open_bundle(bundle))
     print(json.dumps(facts, indent=1, ensure_ascii=False) if as_json else _table(facts))
 
 
@@ -37,8 +40,20 @@ def _facts(bundle: Bundle) -> dict[str, Any]:
         "defaults": manifest.generation,
         "languages": list(languages.ids) if languages else [],
         "parity": manifest.parity,
-        "devices": ["cpu"],
+        "devices": _devices(bundle),
     }
+
+
+def _devices(bundle: Bundle) -> dict[str, str]:
+    """For each device, "usable" or why it is not."""
+    found = {}
+    for device in ("cpu", "cuda"):
+        try:
+            load_unverified(bundle, device).close()
+            found[device] = "usable"
+        except TercetError as error:
+            found[device] = f"not usable. {error}"
+    return found
 
 
 def _table(facts: dict[str, Any]) -> str:
@@ -60,6 +75,6 @@ def _table(facts: dict[str, Any]) -> str:
         ("defaults", ", ".join(f"{name}={value}" for name, value in facts["defaults"].items())),
         ("languages", " ".join(facts["languages"])),
         ("parity", str(parity.get("summary", "not recorded"))),
-        ("devices", ", ".join(facts["devices"])),
+        *facts["devices"].items(),
     ]
     return "\n".join(f"{label:<14} {value}" for label, value in rows if value)

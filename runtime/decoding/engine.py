@@ -75,7 +75,7 @@ class Engine:
             joining: list[Job] = []
             try:
                 backend = self.backend
-                loop = self._loop = self._loop or Loop(backend.open())
+                loop = self._loop = self._loop or Loop(backend)
                 if self._waiting and (arrived or len(loop.running) != offered_at):
                     joining = self._take(loop)
                     if joining:

@@ -58,6 +58,12 @@ class Filters:
             for pair in pairs
         ]
 
+    def allows(self, history: History, phrase: Sequence[int]) -> bool:
+        """Whether no token of a phrase is banned where it would stand."""
+        return not any(
+            token in self._banned((*history, *phrase[:index])) for index, token in enumerate(phrase)
+        )
+
     def _shortlist(self, scores: Scores, history: History, count: int) -> Choices | None:
         """The choices from the step's candidates alone, if no other token can be among them."""
         forced, banned = self._forced(history), self._banned(history)

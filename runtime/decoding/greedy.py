@@ -1,8 +1,12 @@
 """Greedy decoding and sampling: each sequence takes one token at a time, whatever the others do."""
 
 from collections.abc import Sequence
+from math import isfinite
 
-from runtime.backends.step import Scores
+import numpy as np
+
+from runtime.backends.step import CANDIDATES, Scores
+from runtime.decoding.filters import Choices
 from runtime.decoding.search import Ending, Path, Search
 from runtime.request import Request
 from runtime.text.tokenizer import Tokenizer
@@ -15,20 +19,40 @@ class GreedySearch(Search):
         super().__init__(request, tokenizer, request.options.num_return_sequences)
 
     def advance(self, scores: Sequence[Scores]) -> None:
-        paths = []
-        for path, raw, (ids, values) in zip(
-            self.paths, scores, self._choices(scores, 1), strict=True
-        ):
+        # A phrase can be banned only once it is spelt out, so others must be at hand.
+        count = CANDIDATES if scores[0].phrases else 1
+        paths, self.paths = (
+            list(zip(self.paths, scores, self._choices(scores, count), strict=True)),
+            [],
+        )
+        for path, raw, choices in paths:
+            ids, values = (
+                self._without_banned_phrases(choices, path, raw) if raw.phrases else choices
+            )
             if not len(ids):
                 continue
             best = 0
             if self._sampler is not None:
-                best = (values + self._sampler.noise(ids, len(path.history), path.lane)).argmax()
-            token = int(ids[best])
-            history, score = (*path.history, token), path.score + raw.log_prob(token)
+                best = int(
+                    (values + self._sampler.noise(ids, len(path.history), path.lane)).argmax()
+                )
+            choice = int(ids[best])
+            gain = raw.log_prob(choice)  # minus infinity if an option forced a token with no chance
+            tokens = raw.phrases.get(choice, (choice,)) if raw.phrases else (choice,)
+            self._extend(path, tokens, path.score + (gain if isfinite(gain) else 0))
+
+    def _extend(self, path: Path, tokens: Sequence[int], score: float) -> None:
+        node, history = path.node, path.history
+        for token in tokens:
+            history = (*history, token)
             if reason := self._finish_reason(history):
                 self.endings = [*self.endings, Ending(score, history, reason)]
-            else:
-                node = self.request.tree.child(path.node, token)
-                paths.append(Path(node, history, score, path.lane))
-        self.paths = paths
+                return
+            node = self.request.tree.child(node, token)
+        self.paths.append(Path(node, history, score, path.lane))
+
+    def _without_banned_phrases(self, choices: Choices, path: Path, raw: Scores) -> Choices:
+        (ids, values), phrases = choices, raw.phrases or {}
+        allowed = [self._filters.allows(path.history, phrases.get(id, ())) for id in ids.tolist()]
+        kept = np.flatnonzero(allowed)
+        return ids[kept], values[kept]

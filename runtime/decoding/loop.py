@@ -1,15 +1,17 @@
 """The decoding loop. Every call, strategy and backend goes through it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import isfinite
-from typing import Any
+from time import perf_counter
+from typing import Any, cast
 
-from runtime.backends.step import Batch, Scores
-from runtime.decoding.search import Strategy
-from runtime.errors import DeviceError
+from runtime.backends.step import Backend, DraftingBatch, Scores
+from runtime.decoding.drafting import MOST_SEQUENCES, Planner, guess
+from runtime.decoding.search import Search, Strategy
+from runtime.errors import InputError
 from runtime.request import Node, Request
 
 
@@ -26,9 +28,11 @@ class Job:
 
 
 class Loop:
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
+    def __init__(self, backend: Backend) -> None:
+        self.batch = backend.open()
         self.running: dict[Job, Strategy] = {}
+        self._drafts = backend.drafts
+        self._planners: dict[tuple[int, int, bool], Planner] = {}
 
     def admit(self, jobs: list[Job]) -> None:
         self.batch.admit([job.request for job in jobs])
@@ -42,29 +46,54 @@ class Loop:
             self._retire(job)
         if not self.running:
             return
-        # Sequences that have not yet diverged ask for the same node.
-        asks = {
-            job.request: list(dict.fromkeys(strategy.asks()))
-            for job, strategy in self.running.items()
-        }
+        planner, began, drafted = self._planner(), perf_counter(), 0
+        if planner is not None and (steps := planner.steps()):
+            searches = cast(list[Search], list(self.running.values()))
+            asks, drafted = guess(cast(DraftingBatch, self.batch), searches, steps)
+        else:  # sequences that have not yet diverged ask for the same node
+            asks = {job.request: [*dict.fromkeys(x.asks())] for job, x in self.running.items()}
+        guessed = perf_counter()
         scores = self.batch.step(asks)
+        outcomes = []
         for job in list(self.running):
-            self._advance(job, dict(zip(asks[job.request], scores[job.request], strict=True)))
+            known = dict(zip(asks[job.request], scores[job.request], strict=True))
+            taken = self._advance(job, known)
+            outcomes.append((taken, job in self.running and taken <= drafted))
+        if planner is not None and drafted:
+            planner.record_draft(drafted, guessed - began, perf_counter() - guessed, outcomes)
+        elif planner is not None:
+            planner.record_plain(perf_counter() - began)
 
-    def _advance(self, job: Job, known: dict[Node, Scores]) -> None:
-        """Run a job's strategy for as long as `known` has the scores that it asks for."""
-        strategy = self.running[job]
+    def _planner(self) -> Planner | None:
+        """For the work in hand, if drafting can help with it."""
+        if not self._drafts or len(self.running) > MOST_SEQUENCES:
+            return None
+        sequences, samples = 0, False
+        for strategy in self.running.values():
+            if not isinstance(strategy, Search) or not strategy.can_be_drafted:
+                return None
+            sequences += strategy.request.options.width
+            samples |= strategy.request.options.do_sample
+        if sequences > MOST_SEQUENCES:
+            return None
+        kind = (sequences, len(self.running), samples)
+        return self._planners.get(kind) or self._planners.setdefault(kind, Planner(sequences))
+
+    def _advance(self, job: Job, known: Mapping[Node, Scores]) -> int:
+        """Run a job's strategy for as long as `known` has what it asks for. Counts the steps."""
+        strategy, taken = self.running[job], 0
         try:
             while nodes := strategy.asks():
                 if not all(node in known for node in nodes):
-                    return
+                    return taken
                 scores = [known[node] for node in nodes]
                 if not all(isfinite(score.log_sum_exp) for score in scores):
-                    raise DeviceError(
+                    raise InputError(
                         "The model's scores are not finite: its values overflowed on this input. "
                         "Convert it in a higher precision, or with this input in --samples."
                     )
                 strategy.advance(scores)
+                taken += 1
                 if job.observe is not None:
                     job.observe(strategy)
             result = strategy.result()
@@ -73,6 +102,7 @@ class Loop:
         except Exception as error:  # a caller's logits_processor, say: it fails this job alone
             job.fail(error)
         self._retire(job)
+        return max(taken, 1)
 
     def _retire(self, job: Job) -> None:
         del self.running[job]

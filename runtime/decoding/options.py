@@ -55,6 +55,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     decoder_start_token_id: TokenId | None = None
 
     template: str | None = None
+    chat: bool = False  # a text is one message from the user
     add_special_tokens: bool = True
     truncate: bool = False
     max_input_tokens: Length | None = None

@@ -10,7 +10,7 @@ from runtime.backends.step import Scores
 from runtime.decoding.filters import Choices, Filters, History
 from runtime.decoding.options import as_list
 from runtime.decoding.sampling import Sampler
-from runtime.errors import OptionError
+from runtime.errors import InputError
 from runtime.request import Node, Request
 from runtime.text.stopping import StopStrings
 from runtime.text.tokenizer import Tokenizer
@@ -75,12 +75,20 @@ class Search(ABC):
     @abstractmethod
     def advance(self, scores: Sequence[Scores]) -> None: ...
 
+    @property
+    def can_be_drafted(self) -> bool:
+        """Once the model itself has read the prompt, and if no caller's code would see the guesses."""
+        started = (
+            len(self.paths[0].history) > len(self.request.prompt) or len(self.request.prompt) == 1
+        )
+        return started and not self.request.options.processors
+
     def fork(self) -> Self:
         return copy.copy(self)
 
     def result(self) -> list[Hypothesis]:
         if not self.endings:
-            raise OptionError("The options ban every token, so no output can be finished.")
+            raise InputError("The options ban every token, so no output can be finished.")
         request, start = self.request, self.request.output_start
         context = request.prompt[:start] if request.continues_text else []
         best = sorted(self.endings, key=lambda ending: -ending.score)

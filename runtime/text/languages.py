@@ -46,10 +46,9 @@ def aim(languages: Languages | None, options: Options, given: Collection[str]) -
     name = {"first_token": "forced_bos_token_id", "start_token": "decoder_start_token_id"}[
         languages.target_goes
     ]
-    code = options.target_lang
+    code: str | None = options.target_lang
     if code is None:
-        chosen = getattr(options, name)
-        code = next((code for code, token in languages.ids.items() if token == chosen), None)
+        code = {token: known for known, token in languages.ids.items()}.get(getattr(options, name))
         if code is None and name in given:
             return options
         code = code or languages.default_target

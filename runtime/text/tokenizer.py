@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from runtime.bundle import TokenizerSpec
+from runtime.bundle import Frame, TokenizerSpec
 from runtime.errors import BundleError, InputError, TercetError, brief
 from runtime.text.codecs import CODECS
 
@@ -75,3 +75,12 @@ class Tokenizer:
     def _word(self) -> tuple[list[int], str]:
         ids = self.encode("a", as_target=True)
         return ids, self.codec.decode(ids)
+
+
+def find_frame(encode: Callable[[str, bool], list[int]]) -> Frame:
+    """Find the special tokens by seeing where `encode(text, with special tokens)` puts them."""
+    bare, framed = encode("a b", False), encode("a b", True)
+    for start in range(len(framed) - len(bare) + 1):
+        if framed[start : start + len(bare)] == bare:
+            return Frame(before=framed[:start], after=framed[start + len(bare) :])
+    raise TercetError("Tercet lacks tokenizers that put special tokens inside the text.")

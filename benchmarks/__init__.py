@@ -1,0 +1,1 @@
+"""Speed, memory and fidelity, measured beside other engines. See docs/performance.md."""

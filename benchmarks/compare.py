@@ -1,0 +1,169 @@
+"""Tercet beside its peers, interleaved in one run: `make bench`."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import sacrebleu
+
+from benchmarks.engines import ENGINES, Options, Setup
+from benchmarks.processes import LOG, Worker
+from benchmarks.rows import OWN_CORPUS, ROWS, Row, read_corpus
+from runtime.backends.cores import default_threads
+
+_OUTCLASSED = 2.0  # a contestant this much slower than the best peer is timed only once
+_LEAST_CHRF = 60  # below it, an engine is not doing the same job, and is no one's fastest peer
+
+
+@dataclass
+class Result:
+    label: str
+    engine: str
+    seconds: list[float] = field(default_factory=list)
+    peak_mb: float = 0
+    identical: int = 0
+    chrf: float = 0
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+
+def contestants(row: Row, precision: str, threads: int) -> Iterator[tuple[str, Setup]]:
+    """Each engine that has this precision, in every configuration that can be its best."""
+
+    def entry(engine: str, label: str = "", **settings: object) -> tuple[str, Setup]:
+        return f"{engine} {label}".strip(), Setup(
+            engine, row.model, precision, "", threads, settings=settings
+        )
+
+    yield entry("tercet")
+    if precision == "fp32":
+        yield entry("eager")
+        if row.name == "t5-small":
+            yield entry("tercet", "standard layout", layout="standard")
+            yield entry("tercet", "TorchScript", format="torchscript")
+        if not row.decoder_only:
+            yield entry("optimum")
+    if precision != "int4" and row.bulk:
+        for batch in (32, 64):
+            yield entry(
+                "ctranslate2",
+                f"{threads} workers, batch {batch}",
+                workers=threads,
+                threads=1,
+                batch=batch,
+            )
+    elif precision != "int4":
+        yield entry("ctranslate2")
+        if precision == "int8":
+            yield entry("ctranslate2", "1 thread", threads=1)
+    yield entry("genai" if row.decoder_only else "openvino")
+
+
+def race(
+    entries: Sequence[tuple[str, Setup]],
+    calls: list[list[str]],
+    options: Options,
+    rounds: int,
+    expected: list[str] | None,
+) -> tuple[list[Result], list[str]]:
+    """Time the entries in turn. Outputs are held against eager mode's, or else `expected`."""
+    workers, results, outputs = {}, {}, {}
+    for label, setup in entries:
+        try:
+            worker = Worker(setup)
+            worker.run([calls[-1][:32]], options)  # loads it, and warms it up
+        except (RuntimeError, OSError, subprocess.CalledProcessError):
+            print(f"{label} does not run this row; see {LOG}", file=sys.stderr)
+            continue
+        workers[label], results[label] = worker, Result(label, setup.engine)
+    for _ in range(rounds):
+        for label, worker in workers.items():
+            seconds, outputs[label] = worker.run(calls, options)
+            results[label].seconds.append(seconds)
+        best = min((x.median for x in results.values() if x.engine != "tercet"), default=1e9)
+        for label in [x for x in workers if results[x].engine != "tercet"]:
+            if results[label].median > _OUTCLASSED * best:
+                results[label].peak_mb = workers.pop(label).close()
+    for label, worker in workers.items():
+        results[label].peak_mb = worker.close()
+    expected = outputs.get("eager", expected) or outputs["tercet"]
+    for label, result in results.items():
+        result.identical = sum(
+            a.strip() == b.strip() for a, b in zip(outputs[label], expected, strict=True)
+        )
+        result.chrf = sacrebleu.corpus_chrf(outputs[label], [expected]).score
+    return list(results.values()), expected
+
+
+def show(title: str, results: Sequence[Result], count: int) -> float | None:
+    """Print a row's table, and return how many times as fast as the fastest peer Tercet is."""
+    ours = results[0].median
+    print(
+        f"\n{title}\n  {'':<34}{'median':>8} {'spread':>7} {'÷ Tercet':>9} {'peak':>9}  as eager mode"
+    )
+    for x in results:
+        spread = (max(x.seconds) - min(x.seconds)) / x.median
+        print(
+            f"  {x.label:<34}{x.median:>6.2f} s {spread:>7.0%} {x.median / ours:>8.2f}x "
+            f"{x.peak_mb:>6.0f} MB  {x.identical} of {count}, chrF {x.chrf:.0f}",
+            flush=True,
+        )
+    least = min(_LEAST_CHRF, results[0].chrf - 10)
+    peers = [x for x in results if x.engine != "tercet" and x.chrf >= least]
+    if not peers:
+        return None
+    fastest = min(peers, key=lambda x: x.median)
+    print(f"  Tercet is {fastest.median / ours:.2f}x as fast as the fastest peer, {fastest.label}.")
+    return fastest.median / ours
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--corpus", type=Path, default=OWN_CORPUS, help="one sentence on each line")
+    parser.add_argument("--skip", type=int, default=0, help="lines of the corpus to pass over")
+    parser.add_argument("--rows", nargs="+", choices=[row.name for row in ROWS])
+    parser.add_argument("--precisions", nargs="+", default=["fp32", "int8", "int4"])
+    parser.add_argument("--engines", nargs="+", choices=list(ENGINES), default=list(ENGINES))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--json", type=Path, help="also write the figures here")
+    arguments = parser.parse_args()
+    lines, threads = read_corpus(arguments.corpus, arguments.skip), default_threads()
+    figures, drifted = [], []
+    for row in (row for row in ROWS if row.name in (arguments.rows or [row.name])):
+        inputs, expected = row.inputs(lines), None
+        calls = [inputs] if row.bulk else [[text] for text in inputs]
+        for precision in (x for x in row.precisions if x in arguments.precisions):
+            entries = [
+                x
+                for x in contestants(row, precision, threads)
+                if x[1].engine in ("tercet", *arguments.engines)
+            ]
+            results, expected = race(entries, calls, row.options, arguments.rounds, expected)
+            ratio = show(f"{row.name}, {precision}, {threads} threads", results, len(inputs))
+            figures.append(
+                {
+                    "row": row.name,
+                    "precision": precision,
+                    "ratio": ratio,
+                    "results": [*map(asdict, results)],
+                }
+            )
+            if precision == "fp32":
+                drifted += [
+                    row.name for x in results if x.engine == "tercet" and x.identical < len(inputs)
+                ]
+    if arguments.json:
+        arguments.json.write_text(json.dumps(figures, indent=1), encoding="utf-8")
+    if drifted:
+        sys.exit(f"In fp32, Tercet's text differs from eager mode's on: {', '.join(drifted)}")
+
+
+if __name__ == "__main__":
+    main()

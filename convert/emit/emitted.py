@@ -1,0 +1,10 @@
+"""What an emitter tells the manifest."""
+
+from typing import NamedTuple
+
+from runtime.bundle import Embeddings
+
+
+class Emitted(NamedTuple):
+    graphs: dict[str, dict[str, str]]  # provider -> graph -> file
+    embeddings: Embeddings | None

@@ -1,0 +1,69 @@
+"""Writing a checkpoint's graphs in the format and layout that were asked for."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from convert.checkpoint.source import Checkpoint
+from convert.emit.emitted import Emitted
+from convert.emit.fast_layout import cache_shapes, write_fast
+from convert.emit.standard_layout import write_standard
+from convert.network.architecture import Architecture
+from convert.precision.plan import Plan
+from convert.settings import Settings
+from runtime.bundle import Network
+
+
+def write_graphs(
+    checkpoint: Checkpoint,
+    architecture: Architecture | None,
+    settings: Settings,
+    plan: Plan,
+    folder: Path,
+    count: Callable[[int], object],
+) -> tuple[Emitted, Network]:
+    if settings.format == "onnx" and settings.layout == "standard":
+        _write_configs(checkpoint, folder)
+    if architecture is None:
+        from convert.emit.traced import write_traced
+
+        return write_traced(checkpoint, folder, count)
+    if settings.format == "torchscript":
+        from convert.emit.torchscript import write_torchscript
+
+        emitted = write_torchscript(architecture, plan, folder, count)
+    elif settings.layout == "standard":
+        emitted = write_standard(architecture, folder, count)
+    else:
+        emitted = write_fast(architecture, plan, folder, count)
+    return emitted, network_of(architecture)
+
+
+def network_of(architecture: Architecture) -> Network:
+    encoder, (self_cache, cross_cache) = architecture.encoder, cache_shapes(architecture)
+    return Network(
+        vocab_size=architecture.head.weight.shape[0],
+        source_vocab_size=encoder.embedding.shape[0] if encoder else None,
+        source_positions=encoder.max_positions if encoder else None,
+        target_positions=architecture.decoder.max_positions,
+        self_cache=self_cache,
+        cross_cache=cross_cache,
+    )
+
+
+def _write_configs(checkpoint: Checkpoint, folder: Path) -> None:
+    """Optimum reads these two beside the graphs."""
+
+    def public(config: dict[str, object]) -> dict[str, object]:
+        return {
+            name: public(value) if isinstance(value, dict) else value
+            for name, value in config.items()
+            if name not in ("_name_or_path", "name_or_path", "quantization_config")
+        }
+
+    files = {
+        "config.json": public(checkpoint.raw_config),
+        "generation_config.json": checkpoint.decoding_defaults(),
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content, indent=1), encoding="utf-8")

@@ -1,0 +1,95 @@
+"""The quality gate: how far a low-precision bundle's predictions are from the fp32 model's."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from convert.checkpoint.source import Checkpoint
+from convert.parity import samples
+from convert.parity.reference import Reference
+from convert.parity.report import Check
+from convert.parity.samples import Case
+from convert.parity.tensors import request_for
+from runtime.bundle import Network, Precision
+
+_OUTPUT_TOKENS = 32
+_INPUT_TOKENS = 256
+_MEASURED_TOKENS = 1536  # every layer's activations are held for these, until the pass back
+_GATED_TOKENS = 4096
+
+
+class Gate(NamedTuple):
+    max_kl: float  # nats per token
+    min_agreement: float  # the share of positions with the same best token
+
+
+GATES: dict[Precision, Gate] = {
+    "fp16": Gate(0.01, 0.95),
+    "bf16": Gate(0.02, 0.9),
+    "int8": Gate(0.02, 0.9),
+    "int4": Gate(0.25, 0.7),
+}
+AS_STORED_GATE = GATES["int8"]  # the weights are the checkpoint's own, and only inputs are rounded
+
+
+def natural_cases(
+    checkpoint: Checkpoint,
+    reference: Callable[[], Reference],
+    network: Network,
+    own: Sequence[str],
+    *,
+    held_out: bool,
+) -> list[Case]:
+    """Sequences like those that the model will see: prompts, or sources with their outputs.
+
+    Layers are measured on every other text, and the gate takes them all, the others first.
+    """
+    texts = own or samples.SAMPLES + samples.PROSE
+    texts = [*texts[1::2], *texts[::2]] if held_out else texts[::2]
+    inputs: list[list[int]] = []
+    for text in texts:
+        more = [*inputs, samples.readable_ids(checkpoint.tokenizer, text, network, _INPUT_TOKENS)]
+        if len(more) * max(map(len, more)) <= (_GATED_TOKENS if held_out else _MEASURED_TOKENS):
+            inputs = more
+    if not network.has_encoder:
+        return [Case([], ids) for ids in inputs]
+    length = min(_OUTPUT_TOKENS, (network.target_positions or 1 << 30) - 1)
+    return [Case(*pair) for pair in zip(inputs, reference().outputs(inputs, length), strict=True)]
+
+
+def compare_quality(
+    backend: Any, cases: Sequence[Case], expected: Sequence[torch.Tensor], gate: Gate, cure: str
+) -> Iterator[Check]:
+    divergences, agreements = [], []
+    batch = backend.open()
+    for case, logits in zip(cases, expected, strict=True):
+        request = request_for(case)
+        batch.admit([request])
+        scores = batch.step({request: request.tree.chain(case.target)})[request]
+        ours = torch.stack([torch.tensor(row.logits()) for row in scores]).log_softmax(-1)
+        batch.release(request)
+        theirs = logits.log_softmax(-1)
+        divergences.append(torch.where(theirs.isinf(), 0, theirs.exp() * (theirs - ours)).sum(-1))
+        agreements.append(torch.tensor([row.ids[0] for row in scores]) == theirs.argmax(-1))
+    kl, agreement = (
+        float(torch.cat(divergences).mean()),
+        float(torch.cat(agreements).float().mean()),
+    )
+    over = f"over {sum(map(len, agreements))} tokens"
+    yield Check(
+        "quality",
+        f"KL divergence {over}",
+        f"{kl:.2g} (at most {gate.max_kl:g})",
+        None
+        if kl <= gate.max_kl
+        else f"The KL divergence from fp32 is {kl:.2g}, over the limit of {gate.max_kl:g}. {cure}",
+    )
+    yield Check(
+        "quality",
+        f"top-1 agreement {over}",
+        f"{agreement:.1%} (at least {gate.min_agreement:.0%})",
+        None
+        if agreement >= gate.min_agreement
+        else f"Top-1 agreement with fp32 is {agreement:.1%}, under {gate.min_agreement:.0%}. {cure}",
+    )

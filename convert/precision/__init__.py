@@ -1,0 +1,1 @@
+"""Lowering precision: how weights are quantized, and which layers cannot take it."""

@@ -1,0 +1,49 @@
+"""The inputs and outputs of the standard layout's graphs, in order. The names are Optimum's."""
+
+from typing import NamedTuple
+
+PAST, PRESENT = "past_key_values", "present"
+
+
+class Ports(NamedTuple):
+    inputs: list[str]
+    outputs: list[str]
+
+
+def standard_ports(layers: int, has_encoder: bool) -> dict[str, Ports]:
+    def cache(prefix: str, *sides: str) -> list[str]:
+        return [
+            f"{prefix}.{layer}{side}.{part}"
+            for layer in range(layers)
+            for side in sides
+            for part in ("key", "value")
+        ]
+
+    if not has_encoder:
+        inputs = ["input_ids", "attention_mask", "position_ids"]
+        outputs = ["logits", *cache(PRESENT, "")]
+        return {
+            "decoder_init": Ports(inputs, outputs),
+            "decoder_with_past": Ports(inputs + cache(PAST, ""), outputs),
+        }
+    return {
+        "encoder": Ports(["input_ids", "attention_mask"], ["last_hidden_state"]),
+        "decoder_init": Ports(
+            ["input_ids", "encoder_hidden_states", "encoder_attention_mask"],
+            ["logits", *cache(PRESENT, ".decoder", ".encoder")],
+        ),
+        "decoder_with_past": Ports(
+            ["input_ids", "encoder_attention_mask", *cache(PAST, ".decoder", ".encoder")],
+            ["logits", *cache(PRESENT, ".decoder")],
+        ),
+    }
+
+
+def standard_files(has_encoder: bool) -> dict[str, str]:
+    if not has_encoder:  # Optimum runs a decoder-only model's first step with an empty cache
+        return {"decoder_init": "decoder_model.onnx", "decoder_with_past": "model.onnx"}
+    return {
+        "encoder": "encoder_model.onnx",
+        "decoder_init": "decoder_model.onnx",
+        "decoder_with_past": "decoder_with_past_model.onnx",
+    }

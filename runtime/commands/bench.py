@@ -1,0 +1,75 @@
+"""`tercet bench`: a bundle's speed on this machine."""
+
+import json
+import statistics
+from collections.abc import Callable
+from itertools import cycle, islice
+from pathlib import Path
+from time import perf_counter
+from typing import Annotated, Any
+
+import typer
+
+from runtime.commands.flags import options_from, with_decoding_flags
+from runtime.inputs import read_lines
+from runtime.loading import load
+from runtime.model import Model
+
+_TEXTS = (
+    "The ferry to the islands leaves at seven, so we should pack our bags tonight.",
+    "Heavy rain closed the coast road on Monday, and the bridge will need a week of repairs.",
+    "Prices rose by more than three percent last year, the central bank said.",
+    "She has taught mathematics at the same school for almost thirty years.",
+    "The committee postponed its vote after two members asked for more time to read the report.",
+    "Nobody was hurt in the fire.",
+    "Doctors advise people over sixty to be vaccinated before the winter begins.",
+    "If the talks fail, the drivers will go on strike for three days from next Thursday.",
+)
+_ALONE, _IN_BULK, _NEW_TOKENS = 8, 128, 64
+
+
+@with_decoding_flags
+def bench(
+    bundle: Annotated[Path, typer.Argument(help="The folder that `convert` wrote.")],
+    input: Annotated[Path | None, typer.Option(help="Your own inputs, one on each line.")] = None,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    threads: Annotated[int | None, typer.Option(help="Default: the usable cores.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    **flags: Any,
+) -> None:
+    """Time a bundle: loading, one input at a time, and in bulk."""
+    texts = list(islice(cycle(read_lines(input, _IN_BULK) if input else _TEXTS), _IN_BULK))
+    options = options_from(flags)
+    if "max_length" not in options:
+        options.setdefault("max_new_tokens", _NEW_TOKENS)
+    start = perf_counter()
+    with load(bundle, device, threads) as model:
+        figures = {"device": model.device, "load_seconds": round(perf_counter() - start, 3)}
+        figures |= _measure(model, texts, options)
+    if as_json:
+        print(json.dumps(figures, indent=1))
+    else:
+        print("\n".join(f"{name.replace('_', ' '):<32} {value}" for name, value in figures.items()))
+
+
+def _measure(model: Model, texts: list[str], options: dict[str, Any]) -> dict[str, Any]:
+    def timed(inputs: list[str], **changes: Any) -> tuple[float, int]:
+        start = perf_counter()
+        results = model.search(inputs, **(options | changes))
+        return perf_counter() - start, sum(len(best.token_ids) for best, *_ in results)
+
+    def median_ms(call: Callable[[str], tuple[float, int]]) -> float:
+        return round(1000 * statistics.median(call(text)[0] for text in texts[:_ALONE]), 1)
+
+    timed(texts[:1])  # the first call touches cold memory
+    alone = [timed([text]) for text in texts[:_ALONE]]
+    seconds, tokens = timed(texts)
+    return {
+        "first_token_ms": median_ms(lambda text: timed([text], max_new_tokens=1)),
+        "one_input_ms": round(1000 * statistics.median(time for time, _ in alone), 1),
+        "one_at_a_time_tokens_per_second": round(
+            sum(n for _, n in alone) / sum(t for t, _ in alone), 1
+        ),
+        "bulk_inputs_per_second": round(len(texts) / seconds, 1),
+        "bulk_tokens_per_second": round(tokens / seconds, 1),
+    }

@@ -1,0 +1,1 @@
+"""Several models behind one step interface."""

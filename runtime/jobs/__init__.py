@@ -1,0 +1,1 @@
+"""Long jobs: files of inputs to files of outputs, in constant memory and resumably."""

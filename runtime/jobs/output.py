@@ -1,0 +1,116 @@
+"""An output file that a killed job can take up again, with nothing lost or repeated."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+import xxhash
+from filelock import FileLock, Timeout
+
+from runtime.errors import InputError
+
+
+class Progress(msgspec.Struct):
+    """Kept beside the output, and saved only after the rows that it counts are on disk."""
+
+    made_from: dict[str, str]  # a hash each of the input, the bundles and the options
+    records: int = 0
+    failures: int = 0
+    records_hash: str = ""  # standard input can be known only by what was read of it
+    size: int = 0
+    output_hash: str = xxhash.xxh3_64_hexdigest(b"")
+    writing: bool = False  # rows past `size` may be half written
+
+
+class Output:
+    def __init__(self, file: BinaryIO, progress: Progress, ledger: Path | None = None) -> None:
+        self.progress = progress
+        self._file = file
+        self._ledger = ledger
+        self._hash = xxhash.xxh3_64()
+
+    def append(
+        self, text: str, records: int = 0, failures: int = 0, records_hash: str = ""
+    ) -> None:
+        data, progress = text.encode(errors="surrogateescape"), self.progress
+        self._save(writing=True)
+        self._file.write(data)
+        self._file.flush()
+        if self._ledger is not None:
+            os.fsync(self._file.fileno())
+        self._hash.update(data)
+        progress.records += records
+        progress.failures += failures
+        progress.records_hash = records_hash
+        progress.size += len(data)
+        progress.output_hash = self._hash.hexdigest()
+        self._save(writing=False)
+
+    def take_up(self, path: Path) -> None:
+        """Check that the file is as the job left it, and drop any half-written rows."""
+        progress, remaining = self.progress, self.progress.size
+        self._file.seek(0)
+        while remaining and (chunk := self._file.read(min(remaining, 1 << 20))):
+            self._hash.update(chunk)
+            remaining -= len(chunk)
+        has_more = bool(self._file.read(1))
+        if self._hash.hexdigest() != progress.output_hash or (has_more and not progress.writing):
+            raise InputError(f"{path} has changed since the job wrote it. {_START_AFRESH}")
+        self._file.truncate(progress.size)
+
+    def _save(self, writing: bool) -> None:
+        self.progress.writing = writing
+        if self._ledger is not None:
+            draft = self._ledger.with_name(self._ledger.name + ".new")
+            with draft.open("wb") as file:
+                file.write(msgspec.json.encode(self.progress))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self._ledger)
+
+
+_START_AFRESH = "Choose another --output, or delete that file to start again."
+
+
+@contextmanager
+def resumable(path: Path, made_from: dict[str, str]) -> Iterator[Output]:
+    ledger, lock_path = (path.with_name(path.name + end) for end in (".progress", ".progress.lock"))
+    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
+        raise InputError(f"--output must name a regular file in a folder that exists, not {path}.")
+    lock = FileLock(lock_path)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another job is writing {path}.") from None
+    try:
+        progress = _earlier_progress(path, ledger, made_from)
+        with path.open("a+b") as file:
+            output = Output(file, progress, ledger)
+            output.take_up(path)
+            yield output
+    finally:
+        lock.release()
+        with suppress(OSError):
+            lock_path.unlink()
+
+
+def _earlier_progress(path: Path, ledger: Path, made_from: dict[str, str]) -> Progress:
+    progress = None
+    if ledger.exists():
+        try:
+            progress = msgspec.json.decode(ledger.read_bytes(), type=Progress)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise InputError(
+                f"{ledger} is in the way, and is not a job's record. {_START_AFRESH}"
+            ) from None
+    if not path.exists() or not path.stat().st_size:
+        return Progress(made_from)
+    if progress is None:
+        raise InputError(f"{path} exists, and no job is known to have written it. {_START_AFRESH}")
+    for what, digest in made_from.items():
+        if progress.made_from.get(what) != digest:
+            raise InputError(f"{path} was begun with another {what}. {_START_AFRESH}")
+    return progress

@@ -1,0 +1,1 @@
+"""Tiny models and references that the tests share."""

@@ -1,0 +1,225 @@
+"""Lower precisions, the layers that keep a higher one, and the quality gate."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from convert import pipeline
+from convert.emit.fused_ops import FusedOps
+from convert.emit.graph import MICROSOFT
+from convert.errors import ParityError, UnsupportedError
+from convert.pipeline import convert
+from convert.precision.blocks import quantize
+from convert.precision.plan import Plan
+from convert.settings import Settings
+from tests.support import eager
+from tests.support.files import tercet
+from tests.support.subject import Subject
+
+FAMILIES = ["t5-v1.1", "bart", "marian", "llama-biased", "qwen3", "gpt2"]
+GATE = {"min_agreement": 0.5}  # a random model's best tokens are nearly tied
+
+
+def mean_error(subject, ids=None):
+    ids, target = ids or subject.ids(12), subject.ids(30, seed=1)
+    expected = eager.log_probs(subject.eager, ids, target)
+    return np.abs(np.subtract(subject.model.score(ids, target), expected)).mean()
+
+
+def without_measuring(monkeypatch):
+    monkeypatch.setattr(pipeline, "choose_plan", lambda _, precision, *rest: Plan(precision))
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize(
+    ("format", "precision", "allowed"),
+    [
+        ("onnx", "fp16", 0.005),
+        ("onnx", "int8", 0.1),
+        ("onnx", "int4", 0.4),
+        ("torchscript", "fp16", 0.01),
+        ("torchscript", "bf16", 0.06),
+    ],
+)
+def test_each_precision_stays_close_to_eager(tiny, kind, format, precision, allowed):
+    subject = tiny(kind, format=format, precision=precision, **GATE)
+    assert 0 < mean_error(subject) < allowed
+    assert len(subject.report.samples) == 3
+    assert (
+        len(
+            subject.model.search(
+                subject.ids(5), num_beams=3, num_return_sequences=3, max_new_tokens=5
+            )
+        )
+        == 3
+    )
+
+
+@given(st.integers(0, 99), st.integers(1, 40), st.integers(1, 300), st.sampled_from([4, 8]))
+def test_rounding_errs_by_about_a_step(seed, outputs, inputs, bits):
+    weight = torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(seed))
+    weight[0] *= seed % 2  # a row of zeros has no range
+    error = (quantize(weight, bits).dequantize() - weight).square().mean().sqrt()
+    assert error <= 2 * weight.abs().max() / (2**bits - 1) * 0.6
+
+
+@pytest.fixture
+def overflowing_t5(build):
+    """The feed-forward output, and so the residual stream, passes 65504."""
+    model, tokenizer, folder = build("t5-v1.1")
+    with torch.no_grad():
+        model.encoder.block[0].layer[1].DenseReluDense.wo.weight.mul_(2e4)
+        model.decoder.block[0].layer[2].DenseReluDense.wo.weight.mul_(2e4)
+        model.decoder.block[1].layer[0].SelfAttention.o.weight.mul_(3e4)
+    return model, tokenizer, folder
+
+
+def test_t5_does_not_overflow_in_fp16(overflowing_t5):
+    subject = Subject.converted(*overflowing_t5, format="torchscript", precision="fp16")
+    assert mean_error(subject) < 0.02
+    kept = subject.model.bundle.manifest.kept_precise
+    assert kept["decoder.block.1.layer.0.SelfAttention.o"] == "fp32"
+    assert "decoder.block.1.layer.0.SelfAttention.q" not in kept
+    # The CPU provider hides overflow, so the ONNX bundle must keep the same layers.
+    assert (
+        Subject.converted(*overflowing_t5, precision="fp16").model.bundle.manifest.kept_precise
+        == kept
+    )
+
+
+def test_the_gate_stops_naive_fp16(overflowing_t5, monkeypatch):
+    without_measuring(monkeypatch)
+    with pytest.raises(ParityError, match="KL divergence from fp32 is nan"):
+        Subject.converted(*overflowing_t5, format="torchscript", precision="fp16")
+
+
+@pytest.fixture
+def outlier_t5(build):
+    model, tokenizer, folder = build("t5-v1.1")
+    with torch.no_grad():
+        for block in (*model.encoder.block, *model.decoder.block):
+            block.layer[-1].DenseReluDense.wi_1.weight[3] *= 1000
+            block.layer[-1].DenseReluDense.wo.weight[:, 3] /= 1000
+    return model, tokenizer, folder
+
+
+@pytest.mark.parametrize(("precision", "allowed"), [("int8", 0.1), ("int4", 0.4)])
+def test_an_outlier_channel_keeps_its_layer_precise(outlier_t5, precision, allowed):
+    subject = Subject.converted(*outlier_t5, precision=precision, **GATE)
+    assert mean_error(subject) < allowed
+    assert (
+        subject.model.bundle.manifest.kept_precise["decoder.block.1.layer.2.DenseReluDense.wo"]
+        == "fp32"
+    )
+
+
+def test_the_gate_stops_naive_int8_and_leaves_no_bundle(outlier_t5, monkeypatch, tmp_path):
+    without_measuring(monkeypatch)
+    model, _, folder = outlier_t5
+    model.save_pretrained(folder)
+    with pytest.raises(ParityError, match=r"KL divergence.*Try --precision fp32"):
+        convert("t5", folder, tmp_path / "out", Settings(precision="int8"))
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("kind", ["t5-v1.1", "qwen3"])
+def test_an_int8_row_is_the_same_alone_and_among_256(tiny, kind):
+    subject = tiny(kind, format="onnx", precision="int8", **GATE)
+    inputs = [subject.ids(3 + seed % 30, seed) for seed in range(256)]
+    together = subject.model.search(inputs, max_new_tokens=8)
+    for ids, (best,) in list(zip(inputs, together, strict=True))[::16]:
+        (alone,) = subject.model.search(ids, max_new_tokens=8)
+        assert alone.token_ids == best.token_ids
+        assert alone.score == pytest.approx(best.score, abs=0.05)
+
+
+def test_int8_products_do_not_saturate(tmp_path):
+    """Without VNNI, two products of full-range bytes overflow the 16 bits that sum them."""
+    from convert.emit.graph import Graph
+    from convert.emit.products import StoredBlocks
+    from convert.emit.weight_file import WeightFile
+    from runtime.backends.sessions import Cpu
+
+    weight = torch.ones(16, 256) * torch.tensor([1.0, -1.0]).repeat(8)[:, None]
+    with WeightFile(tmp_path / "weights.bin", int) as file:
+        graph = Graph(file, 24)
+        y = StoredBlocks.write(file, "w", quantize(weight, 8)).product(
+            graph, graph.input("x", np.float32, ["rows", 256])
+        )
+        graph.output("y", y, np.float32, ["rows", 16])
+        graph.save(tmp_path / "product.onnx")
+    for rows in (1, 9):
+        (found,) = (
+            Cpu(1)
+            .open(tmp_path / "product.onnx")
+            .run(None, {"x": np.ones((rows, 256), np.float32)})
+        )
+        np.testing.assert_allclose(found, np.tile(weight.sum(1), (rows, 1)), rtol=1e-4)
+
+
+def test_the_user_sets_the_gate_and_the_manifest_records_it(tiny, tmp_path):
+    source, samples = tiny("llama").source, tmp_path / "samples.txt"
+    samples.write_text(
+        "A private sentence about the ferry.\r\n\r\nAnd one more.\r\n", encoding="utf-8-sig"
+    )
+    command = (
+        "convert",
+        "llama",
+        source,
+        "-o",
+        tmp_path / "out",
+        "--precision",
+        "int4",
+        "--samples",
+        samples,
+    )
+    failed = tercet(*command, "--max-kl", "1e-7")
+    assert failed.status == 1
+    assert "over the limit of 1e-07" in failed.err
+    assert "The worst layers are model.layers." in failed.err
+    passed = tercet(*command, "--max-kl", "3", "--min-agreement", "0.1")
+    assert passed.status == 0
+    assert "input  'A private sentence about the ferry.'" in passed.err
+    manifest = (tmp_path / "out/tercet.json").read_text()
+    assert json.loads(manifest)["parity"]["limits"] == {"max_kl": 3, "min_agreement": 0.1}
+    assert "private" not in manifest
+    assert json.loads(tercet("parity", tmp_path / "out", "--json").out)["limits"]["max_kl"] == 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"precision": "bf16"}, "--format torchscript"),
+        ({"precision": "int8", "format": "torchscript"}, "--format onnx --layout fast"),
+        ({"precision": "int4", "layout": "standard"}, "--format onnx --layout fast"),
+        ({"format": "torchscript", "layout": "fast"}, "ONNX has both"),
+    ],
+)
+def test_an_impossible_combination_names_what_can(tmp_path, settings, named):
+    with pytest.raises(UnsupportedError, match=named):
+        convert("t5", tmp_path, tmp_path / "out", Settings(**settings))
+
+
+@pytest.mark.slow
+@pytest.mark.real
+def test_flan_t5_base_with_one_activation_scale_per_tensor_fails_the_gate(monkeypatch, tmp_path):
+    def per_tensor(ops, x, layers):
+        def product(layer):
+            weight = layer.weight.load().T
+            scales = weight.abs().amax(0) / 63  # 7 bits, so that no CPU saturates
+            codes = ops.graph.weight(
+                f"{layer.name}.codes", lambda: (weight / scales).round().char()
+            )
+            scale = ops.graph.weight(f"{layer.name}.scales", lambda: scales)
+            return ops.graph.op("DynamicQuantizeMatMul", x, codes, scale, domain=MICROSOFT)
+
+        return [product(layer) for layer in layers]
+
+    without_measuring(monkeypatch)
+    monkeypatch.setattr(FusedOps, "linears", per_tensor)
+    with pytest.raises(ParityError, match="KL divergence"):
+        convert("t5", "google/flan-t5-base", tmp_path / "out", Settings(precision="int8"))
