@@ -58,7 +58,9 @@ def eager(setup: Setup) -> Generate:
 
     kind = "Seq2SeqLM" if _has_encoder(setup.model) else "CausalLM"
     dtype = "float16" if setup.precision == "fp16" else "float32"
-    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(setup.model, dtype=dtype)
+    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
+        setup.model, dtype=dtype, use_kernels=False
+    )
     return _through_generate(setup, model.to(setup.device))
 
 

@@ -35,6 +35,8 @@ def python_for(engine: str) -> Path:
         print(f"Installing {engine} in {folder}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted], check=True)
+        # No text model uses it, and transformers cannot start if it does not match torch's build.
+        subprocess.run([python, "-m", "pip", "uninstall", "--quiet", "--yes", "torchvision"])
         stamp.write_text(json.dumps(wanted))
     return python
 

@@ -35,7 +35,11 @@ def save_random(size: str, folder: Path) -> Path:
         config = transformers.AutoConfig.for_model(**SIZES[size], pad_token_id=0, eos_token_id=1)
         kind = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
         save_tokenizer(config.vocab_size, folder)
-        getattr(transformers, f"AutoModelFor{kind}").from_config(config).save_pretrained(folder)
+        model = getattr(transformers, f"AutoModelFor{kind}").from_config(config)
+        decoder = model.get_decoder()
+        # Or the tied head would only echo each token, and any engine would agree with any other.
+        (getattr(decoder, "final_layer_norm", None) or decoder.norm).weight.data.normal_()
+        model.save_pretrained(folder)
     return folder
 
 

@@ -11,6 +11,7 @@ from benchmarks.engines import ENGINES, Setup, export
 def main() -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever the engines print
+    os.environ["CI"] = "true"  # which switches OpenVINO's telemetry off
     action, setup = sys.argv[1], Setup(**json.loads(sys.argv[2]))
     if action == "export":
         export(setup)

@@ -146,6 +146,12 @@ class Bundle:
                     f"{folder} has bundle format {version}, and this Tercet reads up to "
                     f"{FORMAT_VERSION}. Upgrade Tercet."
                 )
+            content = msgspec.json.decode(text)
+            if content.pop("checksum", None) != _checksum(content):
+                raise BundleError(
+                    f"{folder / MANIFEST} was altered after conversion. Copy the bundle again, or "
+                    "convert again. To change a default, pass the option."
+                )
             return cls(folder.resolve(), msgspec.json.decode(text, type=Manifest))
         except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
             raise BundleError(f"Cannot read {folder / MANIFEST}: {brief(error)}") from error
@@ -192,7 +198,9 @@ class Bundle:
             )
 
     def save(self) -> None:
-        text = msgspec.json.format(msgspec.json.encode(self.manifest), indent=1)
+        content = msgspec.to_builtins(self.manifest)
+        text = msgspec.json.encode(content | {"checksum": _checksum(content)})
+        text = msgspec.json.format(text, indent=1)
         (self.folder / MANIFEST).write_bytes(text + b"\n")
 
 
@@ -205,6 +213,11 @@ def describe_file(path: Path) -> FileRecord:
             return FileRecord(size=file.tell(), xxh3=digest.hexdigest())
     except OSError as error:
         raise BundleError(f"Cannot read {path}: {error.strerror}") from error
+
+
+def _checksum(content: object) -> str:
+    """Of a manifest's values, however they are laid out."""
+    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(content, order="sorted"))
 
 
 def _why_not_a_bundle(folder: Path) -> str:

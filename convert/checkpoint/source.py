@@ -115,6 +115,7 @@ class Checkpoint:
                 generation_config=transformers.GenerationConfig(),
                 dtype="float32",
                 attn_implementation="eager",
+                use_kernels=False,  # or transformers swaps in layers from the hub
                 trust_remote_code=False,
                 weights_only=True,
                 output_loading_info=True,

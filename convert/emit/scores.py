@@ -34,16 +34,14 @@ def top_candidates(graph: Graph, logits: str, count: str) -> list[str]:
 def output_ranking(
     graph: Graph, logits: str, values: str, ids: str, count: int | str, vocab_size: int | str
 ) -> None:
-    # The best logit minus its log-probability: several times faster than ReduceLogSumExp.
-    best, share = (
-        graph.op("ReduceMax", row, graph.literal([1]), keepdims=0)
-        for row in (values, graph.op("Softmax", logits))
-    )
+    # The best logit minus its log-probability. ReduceLogSumExp is several times slower on the CPU,
+    # and reductions need cuDNN on CUDA.
+    op, first = graph.op, graph.literal(0)
+    shares = op("GatherElements", op("Softmax", logits), ids, axis=1)
+    best, share = (op("Gather", row, first, axis=1) for row in (values, shares))
     graph.output("top_ids", ids, np.int64, ["scored", count])
     graph.output("top_logits", values, np.float32, ["scored", count])
-    graph.output(
-        "log_sum_exp", graph.op("Sub", best, graph.op("Log", share)), np.float32, ["scored"]
-    )
+    graph.output("log_sum_exp", op("Sub", best, op("Log", share)), np.float32, ["scored"])
     graph.output("logits", logits, np.float32, ["scored", vocab_size])
 
 

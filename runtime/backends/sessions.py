@@ -1,6 +1,9 @@
 """ONNX Runtime sessions, and the device that they compute on."""
 
+import ctypes
+import os
 import threading
+import weakref
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,6 +33,19 @@ _LEVELS = {
 }
 _FATAL_ONLY = 4  # failures are raised; logging them too would print them twice
 
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _keep_inherited_sessions() -> None:
+    """Freeing one in a forked child would wait for ever on threads that only the parent has."""
+    for session in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+    Gpu.one_at_a_time = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_inherited_sessions)
+
 
 class Cpu:
     provider = "cpu"  # whose graphs it runs
@@ -50,7 +66,7 @@ class Cpu:
         # Shapes change at every step, and a plan kept for each would only take memory.
         options.enable_mem_pattern = False
         try:
-            return ort.InferenceSession(
+            session = ort.InferenceSession(
                 str(graph), options, providers=self._providers(capture), enable_fallback=0
             )
         except Exception as error:  # its errors share no narrower base
@@ -58,6 +74,8 @@ class Cpu:
             raise kind(
                 f"ONNX Runtime {ort.__version__} cannot load {graph} on {self.name}: {brief(error)}"
             ) from error
+        _sessions.add(session)
+        return session
 
     def run(self, session: Session, binding: Any, options: Any = None) -> None:
         session.run_with_iobinding(binding, options)
@@ -91,7 +109,7 @@ class Gpu(Cpu):
     device_type = "cuda"
 
     # While one thread captures a graph, CUDA fails the calls of every other.
-    _one_at_a_time = threading.RLock()
+    one_at_a_time = threading.RLock()
 
     def __init__(self, device_id: int) -> None:
         super().__init__(threads=1)
@@ -99,36 +117,36 @@ class Gpu(Cpu):
         self.name = f"cuda:{device_id}"
 
     def open(self, graph: Path, optimize: Optimize = "none", capture: bool = False) -> Session:
-        with self._one_at_a_time:
+        with self.one_at_a_time:
             session = super().open(graph, optimize, capture)
         if self.device_type == "cuda" and CUDA_PROVIDER not in session.get_providers():
             # A provider that fails to load is only logged, and the session runs on the CPU.
             raise DeviceError(
                 f"ONNX Runtime could not load its CUDA {ort.cuda_version} libraries (cudart, cuBLAS "
-                "and cuRAND). Run `pip install 'onnxruntime-gpu[cuda,cudnn]' nvidia-cublas`."
+                "and cuRAND). Run `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
             )
         return session
 
     def run(self, session: Session, binding: Any, options: Any = None) -> None:
-        with self._one_at_a_time:
+        with self.one_at_a_time:
             super().run(session, binding, options)
 
     def bind(self, session: Session, inputs: dict[str, Array | Value]) -> Any:
-        with self._one_at_a_time:  # binding a host array copies it to the device
+        with self.one_at_a_time:  # binding a host array copies it to the device
             return super().bind(session, inputs)
 
     def allocate(self, shape: tuple[int, ...], dtype: Any) -> Value:
-        with self._one_at_a_time:
+        with self.one_at_a_time:
             return ort.OrtValue.ortvalue_from_shape_and_type(
                 shape, dtype, self.device_type, self.device_id
             )
 
     def upload(self, value: Value, array: Array) -> None:
-        with self._one_at_a_time:
+        with self.one_at_a_time:
             value.update_inplace(array)
 
     def download(self, value: Value) -> Array:
-        with self._one_at_a_time:
+        with self.one_at_a_time:
             return super().download(value)
 
     def _providers(self, capture: bool) -> list[Any]:

@@ -41,6 +41,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "pad_token_id": (int, "The padding id."),
     "decoder_start_token_id": (int, "The id that the decoder starts from."),
     "template": (str, "Wrap each input, such as 'summarize: {}'."),
+    "chat": (bool, "Send each text as a user's chat message."),
     "add_special_tokens": (bool, "Add the tokenizer's start and end tokens."),
     "truncate": (bool, "Cut over-long inputs instead of refusing them."),
     "max_input_tokens": (int, "The longest input."),

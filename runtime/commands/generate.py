@@ -34,7 +34,6 @@ def generate(
     field: Annotated[str | None, _option("The column or key to read. Default: text.")] = None,
     output_field: Annotated[str, typer.Option(help="The column or key to add.")] = "output",
     encoding: Annotated[str, typer.Option(help="The input's. Output is UTF-8.")] = "utf-8",
-    chat: Annotated[bool, _option("Send each text as a user's chat message.", "--chat")] = False,
     others: Annotated[
         list[Path] | None, _option("One more member of an ensemble.", "--with")
     ] = None,
@@ -53,11 +52,11 @@ def generate(
 
     Exits 0 on success, 1 if some records of a file failed, and 2 on any other error.
     """
-    options = options_from(flags) | ({"chat": True} if chat else {})
+    options = options_from({name: _as_utf8(value) for name, value in flags.items()})
     given = {
         "weights": weights and _numbers(weights),
         "method": method,
-        "templates": templates,
+        "templates": _as_utf8(templates),
         "steps": steps,
         "learning_rate": learning_rate,
     }
@@ -72,7 +71,7 @@ def generate(
     model: Model = Ensemble(members, **ensemble) if others else members[0]
     with model:
         if texts:
-            for result in model.generate(list(map(_as_utf8, texts)), **options):
+            for result in model.generate(_as_utf8(texts), **options):
                 print(result if isinstance(result, str) else "\n".join(result))
             return
         from runtime.commands.file_job import Files, run_file_job
@@ -92,6 +91,12 @@ def _numbers(text: str) -> list[float]:
         raise OptionError(f"--weights takes numbers with commas between, not {text!r}.") from None
 
 
-def _as_utf8(argument: str) -> str:
+def _as_utf8(argument: Any) -> Any:
     """Python decodes arguments by the locale, which may be ASCII."""
-    return os.fsencode(argument).decode(errors="surrogateescape")
+    if isinstance(argument, list):
+        return list(map(_as_utf8, argument))
+    return (
+        os.fsencode(argument).decode(errors="surrogateescape")
+        if isinstance(argument, str)
+        else argument
+    )

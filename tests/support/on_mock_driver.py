@@ -1,0 +1,52 @@
+"""Run with the mock driver: put each bundle's graphs on the real CUDA provider, and step them."""
+
+import json
+import sys
+from unittest import mock
+
+import numpy as np
+import onnxruntime
+
+from runtime.backends import fast
+from runtime.backends.sessions import CUDA_PROVIDER, Gpu
+from runtime.backends.step import Share
+from runtime.bundle import Bundle
+from runtime.decoding.options import Options
+from runtime.request import Request
+
+
+def nodes_left_on_the_cpu(path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(path, options, [CUDA_PROVIDER], enable_fallback=0)
+    parts = [x for x in session.get_provider_graph_assignment_info() if x.ep_name != CUDA_PROVIDER]
+    return sorted({node.op_type for part in parts for node in part.get_nodes()})
+
+
+def take_steps(bundle):
+    with mock.patch.object(fast, "prove"):  # the scores are meaningless
+        backend = fast.GpuBackend(bundle, Gpu(0))
+    batch, has_encoder = backend.open(), bundle.manifest.network.has_encoder
+    requests = [Request([5] * size * has_encoder, [5], 1, 999, Options()) for size in (3, 4, 5)]
+    batch.admit(requests)
+    chains = {request: request.tree.chain([5] * 140) for request in requests}
+    for at in (1, 2, 3, 4, 135, 136, 137):
+        (scores,) = batch.step({request: [nodes[at]] for request, nodes in chains.items()})[
+            requests[1]
+        ]
+        if at == 3:
+            batch.release(requests[0])
+            del chains[requests[0]]
+    backend.memory.mix([Share(scores.table, [0], [0.0], 1.0)], len(scores.logits()), mean=True)
+    return backend.captures.enabled
+
+
+if __name__ == "__main__":
+    np.seterr(all="ignore")
+    for folder in sys.argv[1:]:
+        bundle = Bundle.open(folder)
+        graphs = bundle.manifest.graphs["cuda"]
+        left = {name: nodes_left_on_the_cpu(bundle.graph("cuda", name)) for name in graphs}
+        print(json.dumps({"left": left, "capturing": take_steps(bundle)}), file=sys.stderr)

@@ -1,0 +1,95 @@
+"""Drafting changes how fast the answer comes, and never the answer."""
+
+import random
+
+import pytest
+
+import runtime
+from convert.emit import fast_layout
+from runtime.backends.fast_batch import FastBatch
+from runtime.decoding.drafting import Planner
+from tests.support import models
+from tests.support.files import copy_of, tercet
+from tests.support.subject import Subject
+from tests.test_decoding import draw_filters, likely_tokens
+
+
+@pytest.fixture(scope="module", params=["t5-v1.1", "bart", "qwen2"])
+def subject(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drafted") / "source"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fast_layout, "DRAFTED_HEAD_SIZE", 0)
+        return Subject.converted(*models.build(request.param, folder), folder)
+
+
+@pytest.fixture
+def exact_steps(monkeypatch):
+    """Draft at random depths, whether or not it pays, and count the exact model's steps."""
+    rng, steps, step = random.Random(0), [], FastBatch.step
+    monkeypatch.setattr(Planner, "steps", lambda _: rng.choice([0, 1, 4, 9]))
+    monkeypatch.setattr(Planner, "record_draft", lambda *_: None)
+    monkeypatch.setattr(FastBatch, "step", lambda *arguments: steps.append(1) or step(*arguments))
+    return steps
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_drafted_decoding_gives_eager_modes_tokens_and_scores(subject, exact_steps, seed):
+    rng = random.Random(seed)
+    inputs = [subject.ids(rng.randint(1, 12), seed) for _ in range(rng.randint(1, 2))]
+    options = draw_filters(rng, likely_tokens(subject, inputs[0]))
+    subject.assert_matches(inputs, max_new_tokens=60, num_beams=rng.choice([1, 1, 4]), **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"do_sample": True, "seed": 3}])
+def test_drafts_save_exact_steps_and_change_no_draw(subject, exact_steps, options):
+    options = options | {"min_new_tokens": 80, "max_new_tokens": 80}
+    drafted = subject.model.generate(subject.ids(6), **options)
+    assert len(exact_steps) < 50
+    undrafted = subject.model.generate(
+        subject.ids(6), logits_processor=lambda _, scores: scores, **options
+    )
+    assert drafted == undrafted
+
+
+@pytest.mark.parametrize("noise", [b"\xff", b"\x3c\x51\x80"])
+def test_a_ruined_draft_changes_nothing_but_fails_parity(subject, exact_steps, tmp_path, noise):
+    import onnx
+
+    from runtime.bundle import Bundle
+    from runtime.loading import load_unverified
+
+    bundle = copy_of(subject.bundle, tmp_path)
+    with (bundle / "weights.bin").open("r+b") as file:
+        for tensor in onnx.load(bundle / "draft.onnx", load_external_data=False).graph.initializer:
+            if tensor.name.endswith(".scales"):
+                place = {entry.key: entry.value for entry in tensor.external_data}
+                file.seek(int(place["offset"]))
+                file.write((noise * int(place["length"]))[: int(place["length"])])
+    subject.assert_matches(
+        [subject.ids(5)], load_unverified(Bundle.open(bundle), "cpu"), max_new_tokens=30
+    )
+    assert tercet("parity", bundle, "--source", subject.source).status == 1
+    with pytest.raises(runtime.BundleError, match="altered"):
+        runtime.load(bundle)
+
+
+def planned_after(plain, draft, extra, right):
+    """The depths that a planner settles on, given costs in seconds and a share of right guesses."""
+    planner, rng, depths = Planner(sequences=1), random.Random(0), []
+    for _ in range(600):
+        depths.append(steps := planner.steps())
+        if not steps:
+            planner.record_plain(plain)
+            continue
+        good = next((at for at in range(steps) if rng.random() > right), steps)
+        planner.record_draft(
+            steps, steps * draft, plain + steps * extra, [(good + 1, good < steps)]
+        )
+    return sum(depths[100:]) / len(depths[100:])
+
+
+def test_draft_length_adapts_and_drafting_turns_itself_off():
+    assert planned_after(1, 0.2, 0.05, right=0.99) > 9
+    assert 1 < planned_after(1, 0.2, 0.05, right=0.7) < 5
+    assert planned_after(1, 0.9, 0.3, right=0.99) < 0.1
+    assert planned_after(1, 0.2, 0.05, right=0.05) < 0.2
