@@ -105,9 +105,7 @@ def race(
 def show(title: str, results: Sequence[Result], count: int) -> float | None:
     """Print a row's table, and return how many times as fast as the fastest peer Tercet is."""
     ours = results[0].median
-    print(
-        f"\n{title}\n  {'':<34}{'median':>8} {'spread':>7} {'÷ Tercet':>9} {'peak':>9}  as eager mode"
-    )
+    print(f"\n{title}\n  {'':<34}  median  spread  ÷ Tercet      peak  as eager mode")
     for x in results:
         spread = (max(x.seconds) - min(x.seconds)) / x.median
         print(

@@ -1,7 +1,5 @@
 """Each engine behind one call: texts in, texts out. Peers run this in their own environments."""
 
-import subprocess
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,8 +22,8 @@ class Setup:
     settings: Options = field(default_factory=dict)
 
 
-def export(setup: Setup) -> None:
-    """Convert the model with the engine's own command."""
+def export_command(setup: Setup) -> list[str]:
+    """The engine's own way to convert the model, as arguments for `python -m`."""
     model, folder, precision = setup.model, setup.folder, setup.precision
     if setup.engine == "tercet":
         flags = [f"--{name}={value}" for name, value in setup.settings.items()]
@@ -43,7 +41,7 @@ def export(setup: Setup) -> None:
         source = "-i" if Path(model).is_dir() else "-m"
         command = ["onnxruntime_genai.models.builder", source, model, "-o", folder, "-e", "cpu"]
         command += ["-p", precision, "-c", f"{folder}.cache", "--extra_options", "hf_token=false"]
-    subprocess.run([sys.executable, "-m", *command], check=True, stdout=sys.stderr)
+    return command
 
 
 def tercet(setup: Setup) -> Generate:

@@ -1,10 +1,11 @@
 """Engines' environments, converted models and worker processes."""
 
-import hashlib
 import json
+import os
 import shutil
 import subprocess
 import sys
+import time
 import tomllib
 from dataclasses import asdict, replace
 from importlib import metadata
@@ -13,11 +14,13 @@ from typing import Any
 
 import psutil
 
-from benchmarks.engines import Options, Setup
+from benchmarks.engines import Options, Setup, export_command
 
 ROOT = Path(__file__).parent.parent
 MODELS = ROOT / "models/bench"
 LOG = MODELS / "engines.log"
+
+_ENVIRONMENT = os.environ | {"CI": "true", "ORT_DISABLE_TELEMETRY": "1"}  # no peer's telemetry
 
 
 def python_for(engine: str) -> Path:
@@ -41,13 +44,8 @@ def python_for(engine: str) -> Path:
     return python
 
 
-def command(action: str, setup: Setup) -> list[str]:
-    python = python_for(setup.engine)
-    return [str(python), "-m", "benchmarks.worker", action, json.dumps(asdict(setup))]
-
-
 def converted(setup: Setup) -> Setup:
-    """The setup with its model's folder, which is made if need be."""
+    """The setup with its model's folder, which is made if need be and kept until deleted."""
     if setup.engine == "eager":
         return setup
     parts = [Path(setup.model).name]
@@ -57,14 +55,15 @@ def converted(setup: Setup) -> Setup:
         parts += setup.settings.values()
     folder = MODELS / setup.engine / "-".join(parts)
     setup = replace(setup, folder=str(folder))
-    stamp, version = folder.with_name(f"{folder.name}.done"), _version(setup.engine)
-    if not stamp.exists() or stamp.read_text() != version:
+    stamp = folder.with_name(f"{folder.name}.done")
+    if not stamp.exists():
         print(f"Converting {setup.model} for {setup.engine}, {setup.precision}", file=sys.stderr)
         shutil.rmtree(folder, ignore_errors=True)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with LOG.open("ab") as log:
-            subprocess.run(command("export", setup), check=True, cwd=ROOT, stderr=log)
-        stamp.write_text(version)
+            command = [str(python_for(setup.engine)), "-m", *export_command(setup)]
+            subprocess.run(command, check=True, cwd=ROOT, env=_ENVIRONMENT, stdout=log, stderr=log)
+        stamp.touch()
     return setup
 
 
@@ -77,7 +76,13 @@ class Worker:
         MODELS.mkdir(parents=True, exist_ok=True)
         with LOG.open("ab") as log:
             self._process: Any = subprocess.Popen(
-                command("serve", converted(setup)),
+                [
+                    python_for(setup.engine),
+                    "-m",
+                    "benchmarks.worker",
+                    json.dumps(asdict(converted(setup))),
+                ],
+                env=_ENVIRONMENT,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -99,14 +104,21 @@ class Worker:
         return peak
 
 
+def measured(command: list[str]) -> tuple[float, float]:
+    """Run a command. Returns its seconds, and its peak resident memory in MB."""
+    start, peak = time.perf_counter(), 0.0
+    with LOG.open("ab") as log:
+        process = subprocess.Popen(command, cwd=ROOT, env=_ENVIRONMENT, stdout=log, stderr=log)
+        while process.poll() is None:
+            peak = max(peak, peak_megabytes(process.pid))
+            time.sleep(0.01)
+    if process.returncode:
+        raise RuntimeError(f"{command} failed; see {LOG}")
+    return time.perf_counter() - start, peak
+
+
 def peak_megabytes(pid: int) -> float:
     status = Path(f"/proc/{pid}/status")
     lines = status.read_text().splitlines() if status.exists() else []
     peaks = [int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM")]
     return float(peaks[0] if peaks else psutil.Process(pid).memory_info().rss) / 1e6
-
-
-def _version(engine: str) -> str:
-    """Tercet's bundles are made again whenever the code that writes them changes."""
-    sources = sorted((ROOT / "convert").rglob("*.py")) if engine == "tercet" else []
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -11,6 +11,7 @@ TRANSLATE = "translate English to German: {}"
 T5_SMALL = "google-t5/t5-small"
 FLAN_T5_BASE = "google/flan-t5-base"
 BART = "facebook/bart-large-cnn"
+GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

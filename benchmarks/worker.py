@@ -5,17 +5,13 @@ import os
 import sys
 from time import perf_counter
 
-from benchmarks.engines import ENGINES, Setup, export
+from benchmarks.engines import ENGINES, Setup
 
 
 def main() -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever the engines print
-    os.environ["CI"] = "true"  # which switches OpenVINO's telemetry off
-    action, setup = sys.argv[1], Setup(**json.loads(sys.argv[2]))
-    if action == "export":
-        export(setup)
-        return
+    setup = Setup(**json.loads(sys.argv[1]))
     generate = ENGINES[setup.engine](setup)
     for line in sys.stdin:
         calls, options = json.loads(line)

@@ -23,7 +23,7 @@ def listed(inputs: Any) -> tuple[list[Any], bool]:
         return [inputs], True
     if isinstance(inputs, Mapping | bytes | set) or not isinstance(inputs, Iterable):
         raise InputError(
-            f"Expected text, token ids, chat messages or a list of them, not {type(inputs).__name__}."
+            f"Expected text, token ids, messages or a list of them, not {type(inputs).__name__}."
         )
     items = list(inputs)
     if items and isinstance(items[0], Integral | Mapping):
@@ -68,7 +68,7 @@ def token_ids(item: Any) -> list[int]:
 
 
 def unpadded(ids: list[int], mask: Any, pad: int | None, ends: Sequence[int]) -> list[int]:
-    """The ids that `mask` keeps. Without a mask, padding would be read as text, so it is refused."""
+    """The ids that `mask` keeps. Without one, padding would be read as text, so it is refused."""
     if mask is None:
         # One end token is no padding, even where the two share an id.
         tail = [pad, pad] if pad in ends else [pad]

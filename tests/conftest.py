@@ -1,4 +1,3 @@
-import os
 from functools import cache
 
 import pytest
@@ -11,7 +10,6 @@ from convert.settings import Settings
 from tests.support import models
 from tests.support.subject import Subject
 
-os.environ["TOKENIZERS_PARALLELISM"] = "false"
 torch.set_num_threads(1)
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

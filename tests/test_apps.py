@@ -265,6 +265,7 @@ assert runtime.generate(bundle, texts, threads=2, **options) == expected
 """
     run = subprocess.run(
         [sys.executable, "-c", script, tiny("t5", **settings).bundle],
+        env={name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"},
         capture_output=True,
         text=True,
         timeout=90,

@@ -94,7 +94,7 @@ def test_low_precision_cuda_graphs_agree_with_the_cpus(emulated, kind, precision
 
 
 def bytes_per_step(model, gpus, **options):
-    """To the host and to the device, from the difference between a short output and a longer one."""
+    """To the host and to the device, from the difference between two outputs' lengths."""
 
     def totals(steps):
         before = np.sum([(gpu.to_host, gpu.to_device) for gpu in gpus], axis=0)
@@ -217,7 +217,7 @@ def every_bundle(tiny, tmp_path_factory):
 
 
 def test_the_step_graph_has_no_control_flow_and_reads_no_size(every_bundle):
-    # The inputs that ONNX Runtime's CUDA kernels take from host memory, where a replay freezes them.
+    # The inputs that CUDA kernels take from host memory, where a replay freezes them.
     from_host = {"Reshape": 1, "Split": 1, "TopK": 1, "Unsqueeze": 1, "Pad": 1}
     for bundle in every_bundle:
         graph = onnx.load(bundle / "decoder_with_past.cuda.onnx", load_external_data=False).graph

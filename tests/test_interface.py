@@ -300,7 +300,8 @@ def test_a_bundle_of_each_format_version_gives_its_recorded_output(version):
 def test_every_option_has_a_flag_that_works(tiny):
     assert set(OPTION_NAMES) - set(_FLAGS) == {"logits_processor"}
     subject = tiny("bart")
-    flags = "--num-beams 3 --early-stopping never --bad-words-ids [[5],[6,7]] --eos-token-id [2,9] --forced-bos-token-id null"
+    flags = "--num-beams 3 --early-stopping never --bad-words-ids [[5],[6,7]]"
+    flags += " --eos-token-id [2,9] --forced-bos-token-id null"
     options = {
         "num_beams": 3,
         "early_stopping": "never",

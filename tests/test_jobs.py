@@ -116,7 +116,7 @@ def test_a_models_text_is_never_a_spreadsheet_formula(tiny, job):
     _, written = job(
         "in.csv", "text\na\n", "--target-prefix", "=SUM(1)", bundle=tiny("gpt2").bundle
     )
-    assert list(csv.DictReader(io.StringIO(written)))[0]["output"].startswith("'=SUM(1)")
+    assert next(csv.DictReader(io.StringIO(written)))["output"].startswith("'=SUM(1)")
 
 
 def test_jsonl_keeps_its_other_values_and_marks_bad_records(job, expected):
@@ -281,8 +281,10 @@ def test_the_job_runs_on_a_local_ray_cluster(subject, tmp_path):
     script = """
 import json, sys, ray
 from runtime.ray_data import generate_dataset
-ray.init(address="local", num_cpus=3, include_dashboard=False, object_store_memory=200_000_000, log_to_driver=False)
-dataset = ray.data.from_items([{"id": n, "text": text} for n, text in enumerate(json.load(sys.stdin))])
+ray.init(address="local", num_cpus=3, include_dashboard=False,
+         object_store_memory=200_000_000, log_to_driver=False)
+texts = enumerate(json.load(sys.stdin))
+dataset = ray.data.from_items([{"id": n, "text": text} for n, text in texts])
 rows = generate_dataset(dataset, sys.argv[1], workers=2, max_new_tokens=5).sort("id").take_all()
 print("\\n" + json.dumps(rows))
 """

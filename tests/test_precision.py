@@ -187,6 +187,9 @@ def test_the_user_sets_the_gate_and_the_manifest_records_it(tiny, tmp_path):
     manifest = (tmp_path / "out/tercet.json").read_text()
     assert json.loads(manifest)["parity"]["limits"] == {"max_kl": 3, "min_agreement": 0.1}
     assert "private" not in manifest
+    assert (
+        json.loads(manifest)["probe"]["target"] == tiny("llama").model.bundle.manifest.probe.target
+    )
     assert json.loads(tercet("parity", tmp_path / "out", "--json").out)["limits"]["max_kl"] == 3
 
 

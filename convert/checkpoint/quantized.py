@@ -94,7 +94,7 @@ class _Layer:
         if not fits:
             raise CheckpointError(
                 f"{name} is not packed as {settings.bits}-bit {settings.format}: its qweight, "
-                f"qzeros and scales have the shapes {list(words)}, {list(zeros)} and {list(scales)}."
+                f"qzeros and scales are of shape {list(words)}, {list(zeros)} and {list(scales)}."
             )
 
     def weight(self, transposed: bool) -> Tensor:
@@ -191,6 +191,7 @@ def _check_zero_points(layers: list[_Layer], settings: Quantization) -> None:
         other = {"gptq": "gptq_v2", "gptq_v2": "gptq"}.get(settings.format)
         cure = f' If so, set "checkpoint_format" to "{other}" in its settings.' if other else ""
         raise CheckpointError(
-            f"The checkpoint is labelled {settings.format}, but its zero points disagree: read that "
-            f"way, the weights are off by {shift:+.2f} steps on average. It may be mislabelled.{cure}"
+            f"The checkpoint is labelled {settings.format}, but its zero points disagree: read "
+            f"that way, the weights are off by {shift:+.2f} steps on average. "
+            f"It may be mislabelled.{cure}"
         )

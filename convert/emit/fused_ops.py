@@ -52,7 +52,7 @@ def cached_head_size(attention: Attention) -> int:
 
 
 class FusedOps(OnnxOps, ABC):
-    """What the providers' graphs have in common. Only weights and their products are ever narrow."""
+    """What the providers' graphs share. Only weights and their products are ever narrow."""
 
     has_fp16: bool
 

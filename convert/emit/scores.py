@@ -48,7 +48,7 @@ def output_ranking(
 def _rescore(
     ops: FusedOps, head: Linear, hidden: str, logits: str, values: str, ids: str, count: int
 ) -> tuple[str, str, str]:
-    """A quantized head causes most changed tokens, so its best few are computed again, precisely."""
+    """A quantized head causes most changed tokens, so its best few are computed again."""
     graph = ops.graph
     sizes = graph.literal([_RESCORED, count - _RESCORED])
     best_ids, other_values = (

@@ -24,6 +24,17 @@ from runtime.backends.torchscript import JIT_DEPRECATION, MODULE_FILE, require_j
 from runtime.bundle import Embeddings, Precision
 
 
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    """`linear`, which for a few rows on the CPU is two or three times as fast in these forms."""
+    rows = x.flatten(0, 1)
+    if x.is_cuda or rows.size(0) > 16:
+        return functional.linear(x, weight)
+    if rows.size(0) == 1 and weight.size(0) % 8 == 0:  # a single product would use a single core
+        parts = weight.view(8, -1, weight.size(1)).transpose(1, 2)
+        return torch.bmm(x.expand(8, 1, -1), parts).view(1, 1, -1)
+    return torch.mm(weight, rows.t()).t().contiguous().view(x.size(0), x.size(1), -1)
+
+
 class _ModuleOps(TorchOps):
     """Weights become buffers of a module as they are first used, so run a graph before tracing it.
 
@@ -43,6 +54,7 @@ class _ModuleOps(TorchOps):
         self._on_load = on_load
         # Scripted, since a trace would record the device that it ran on.
         self._count_along = torch.jit.script(count_along)
+        self._product = torch.jit.script(_product)  # and one branch
 
     def constant(self, weight: Weight, precision: Precision = "fp32") -> Tensor:
         name = _buffer_name(weight)
@@ -65,10 +77,10 @@ class _ModuleOps(TorchOps):
             weight = self.constant(joined.weight, precision)
             bias = self.constant(joined.bias) if joined.bias else None
             if weight.dtype == torch.float32:
-                y = functional.linear(x, weight, bias)
+                y = self._product(x, weight)
             else:
                 y = _cast(functional.linear(_cast(x, weight.dtype), weight), torch.float32)
-                y = y if bias is None else y + bias
+            y = y if bias is None else y + bias
             outputs += [y] if len(alike) == 1 else y.split([x.weight.shape[0] for x in alike], -1)
         return outputs
 

@@ -50,7 +50,9 @@ def check_parity(
         if not report.passed:
             return report, None
         tolerance = _PROBE_TOLERANCES.get(manifest.precision, _LOW_PRECISION_PROBE_TOLERANCE)
-        return report, record_probe(model.engine.backend, *comparison.probe, tolerance)
+        # Always from the built-in text, since the manifest must not carry the user's.
+        probe = _cases(manifest, checkpoint, samples.SAMPLES)[2]
+        return report, record_probe(model.engine.backend, *probe, tolerance)
 
 
 class _Exactness:
@@ -59,12 +61,10 @@ class _Exactness:
     def __init__(
         self, manifest: Manifest, checkpoint: Checkpoint, settings: Settings, reference: Reference
     ) -> None:
-        network, texts = manifest.network, settings.samples or samples.SAMPLES
+        texts = settings.samples or samples.SAMPLES
         self._tolerance = settings.tolerance or TOLERANCE
         self.limits = {"tolerance": self._tolerance}
-        start = as_list(manifest.generation.get("decoder_start_token_id")) * network.has_encoder
-        self._cases = samples.cases(checkpoint.tokenizer, texts, network, start)
-        self.probe = self._cases[2]
+        self._cases = _cases(manifest, checkpoint, texts)
         self._tensors = [reference.tensors(case, scored_positions(case)) for case in self._cases]
         prompts = _prompts(manifest, checkpoint, settings.samples or texts[:2])
         beams = max(2, manifest.generation.get("num_beams", 1))
@@ -106,8 +106,6 @@ class _Quality:
         self._cases = quality.natural_cases(
             checkpoint, lambda: reference, manifest.network, settings.samples, held_out=True
         )
-        source, target = self._cases[0]
-        self.probe = samples.Case(source, (target * 3)[:9][: manifest.network.target_positions])
         self._logits = reference.logits(self._cases)
         # A quantized reference reads every weight anew for each token: too slow to generate with.
         texts = () if checkpoint.quantization else (settings.samples or samples.SAMPLES)[:3]
@@ -124,6 +122,14 @@ class _Quality:
             (ours,) = search_ids(model, [theirs.ids], theirs.options)
             decode = model.reader.tokenizer.decode
             report.samples.append(Sample(text, decode(theirs.tokens), decode(ours.token_ids)))
+
+
+def _cases(
+    manifest: Manifest, checkpoint: Checkpoint, texts: tuple[str, ...]
+) -> list[samples.Case]:
+    network = manifest.network
+    start = as_list(manifest.generation.get("decoder_start_token_id")) * network.has_encoder
+    return samples.cases(checkpoint.tokenizer, texts, network, start)
 
 
 def _prompts(manifest: Manifest, checkpoint: Checkpoint, texts: tuple[str, ...]) -> list[list[int]]:

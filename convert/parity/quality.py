@@ -91,5 +91,5 @@ def compare_quality(
         f"{agreement:.1%} (at least {gate.min_agreement:.0%})",
         None
         if agreement >= gate.min_agreement
-        else f"Top-1 agreement with fp32 is {agreement:.1%}, under {gate.min_agreement:.0%}. {cure}",
+        else f"Top-1 agreement is {agreement:.1%}, under {gate.min_agreement:.0%}. {cure}",
     )

@@ -9,15 +9,17 @@ from convert.parity.check import check_parity
 from convert.parity.report import Check, Report
 from convert.progress import Progress
 from convert.settings import Settings
-from runtime.bundle import Bundle
+from runtime.optimum import open_bundle
 
 
 def recheck(
     path: Path, source: str | None, settings: Settings, device: str, quiet: bool = True
 ) -> Report:
-    bundle = Bundle.open(path)
+    bundle = open_bundle(path)
     altered = bundle.altered_files()  # they are run all the same, to find which graph they spoil
     recorded, progress = bundle.manifest.source, Progress(stages=2, quiet=quiet)
+    if source is None and not recorded.name:
+        raise CheckpointError(f"{path} does not say what it was exported from. Pass --source.")
     if source is None:
         source = (
             str((bundle.folder / recorded.name).resolve()) if recorded.is_folder else recorded.name
@@ -28,9 +30,9 @@ def recheck(
         checkpoint = open_checkpoint(source)
         if checkpoint.model_type != recorded.model_type:
             raise CheckpointError(
-                f"{source} is a {checkpoint.model_type} model, and the bundle is {recorded.model_type}."
+                f"{source} is {checkpoint.model_type}, and the bundle is {recorded.model_type}."
             )
-        if checkpoint.sha256 != recorded.sha256:
+        if recorded.sha256 and checkpoint.sha256 != recorded.sha256:
             progress.note("note: these are not the weight files that the bundle was made from.")
     limits = (bundle.manifest.parity or {}).get("limits", {})
     unset = [
@@ -39,6 +41,7 @@ def recheck(
     settings = replace(settings, **{name: limits.get(name) for name in unset})
     with progress.stage("Checking parity with eager mode", "checks") as count:
         report, _ = check_parity(bundle, checkpoint, settings, device, count)
-    failure = f"{', '.join(altered)} changed after conversion." if altered else None
-    report.checks.append(Check("files", "hashes", "altered" if altered else "intact", failure))
+    if recorded.sha256:  # a folder from Optimum records no hashes
+        failure = f"{', '.join(altered)} changed after conversion." if altered else None
+        report.checks.append(Check("files", "hashes", "altered" if altered else "intact", failure))
     return report

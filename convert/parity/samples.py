@@ -25,16 +25,16 @@ SAMPLES = (
 # Running text, on which a low precision is measured too.
 PROSE = (
     "The council voted on Tuesday to close two primary schools, despite a petition signed by more "
-    "than four thousand parents. Its leader said that falling birth rates had left no other choice.",
-    "When water freezes, its molecules settle into an open lattice that takes up more room than the "
+    "than four thousand parents. Its leader said that falling birth rates had left no choice.",
+    "When water freezes, its molecules settle into an open lattice that takes more room than the "
     "liquid did. That is why ice floats, and why pipes burst in a hard winter.",
     "She had promised herself that she would not look back. But at the top of the hill the bus "
     "slowed, and there was the harbour, the red roof of the cannery, and her mother at the gate.",
     "To make the dough, mix the flour and salt in a large bowl, then rub in the butter until it "
-    "looks like breadcrumbs. Add cold water, a spoonful at a time, and leave it to rest for an hour.",
+    "looks like breadcrumbs. Add cold water, a spoonful at a time, and let it rest for an hour.",
     "Shares in the airline fell 12 percent after it warned that fuel costs would wipe out this "
     "year's profit. Analysts had expected earnings of about 300 million euros.",
-    "Question: A train travels 180 kilometres in two hours. How far does it go in five hours at the "
+    "Question: A train goes 180 kilometres in two hours. How far does it go in five hours at the "
     "same speed? Answer: It covers 90 kilometres each hour, so it goes 450 kilometres.",
     "translate English to German: Police said that the driver, who was not hurt, had been arrested "
     "at the scene and would appear in court on Friday morning.",

@@ -49,7 +49,7 @@ class Plan:
 
 
 def draft_plan(architecture: Architecture) -> Plan:
-    """For the copy of an fp32 decoder that drafts. It shares the fp32 tables, and rescores by them."""
+    """For the copy of an fp32 decoder that drafts. It shares the fp32 tables."""
     head = architecture.head.weight.name
     tables = frozenset([head, architecture.decoder.embedding.name])
     return Plan("int8", exceptions={head: "int4"}, wide_tables=tables)

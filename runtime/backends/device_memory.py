@@ -1,4 +1,4 @@
-"""Caches and logits that live on a GPU. Small graphs in the bundle do what NumPy does on the host."""
+"""Caches and logits on a GPU. Small graphs in the bundle do what NumPy does on the host."""
 
 from collections.abc import Sequence
 from functools import cached_property

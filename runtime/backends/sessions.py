@@ -12,6 +12,11 @@ import numpy as np
 from runtime.backends.step import Array
 from runtime.errors import BundleError, DeviceError, TercetError, brief
 
+# ONNX Runtime's own builds report to Microsoft, from a thread that hangs a forked child at exit.
+# It decides as it is imported, so an app that imported it first, or set this, keeps its choice.
+_NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
+_app_decided = _NO_TELEMETRY in os.environ
+os.environ.setdefault(_NO_TELEMETRY, "1")
 try:
     import onnxruntime as ort
 except ImportError as error:
@@ -19,6 +24,9 @@ except ImportError as error:
         "ONNX Runtime is not installed. Run `pip install onnxruntime`, "
         "or `pip install onnxruntime-gpu` for CUDA."
     ) from error
+finally:
+    if not _app_decided:
+        del os.environ[_NO_TELEMETRY]
 
 Session = Any  # ONNX Runtime ships no types
 Value = Any  # an OrtValue
@@ -61,8 +69,8 @@ class Cpu:
         options.intra_op_num_threads = self._threads
         options.log_severity_level = _FATAL_ONLY
         options.graph_optimization_level = _LEVELS[optimize]
-        # Sessions take turns, so one's idle threads must soon leave the cores to the next.
-        options.add_session_config_entry("session.intra_op.spin_duration_us", "50")
+        # Sessions take turns, so idle threads spin only through the host's work between steps.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "300")
         # Shapes change at every step, and a plan kept for each would only take memory.
         options.enable_mem_pattern = False
         try:
@@ -72,7 +80,8 @@ class Cpu:
         except Exception as error:  # its errors share no narrower base
             kind = BundleError if self.device_type == "cpu" else DeviceError
             raise kind(
-                f"ONNX Runtime {ort.__version__} cannot load {graph} on {self.name}: {brief(error)}"
+                f"ONNX Runtime {ort.__version__} cannot load {graph} on {self.name}. Tercet needs "
+                f"1.32 or later. ({brief(error)})"
             ) from error
         _sessions.add(session)
         return session
@@ -122,7 +131,7 @@ class Gpu(Cpu):
         if self.device_type == "cuda" and CUDA_PROVIDER not in session.get_providers():
             # A provider that fails to load is only logged, and the session runs on the CPU.
             raise DeviceError(
-                f"ONNX Runtime could not load its CUDA {ort.cuda_version} libraries (cudart, cuBLAS "
+                f"ONNX Runtime cannot load its CUDA {ort.cuda_version} libraries (cudart, cuBLAS "
                 "and cuRAND). Run `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
             )
         return session

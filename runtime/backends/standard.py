@@ -127,7 +127,7 @@ class StandardBatch:
         return found
 
     def _routes(self, request: Request, asked: Sequence[Node]) -> list[tuple[_Lane, list[Node]]]:
-        """For each sequence that `asked` spells out, the lane to go on from and the nodes to add."""
+        """For each sequence in `asked`, the lane to go on from and the nodes to add."""
         lanes = self._lanes[request]
         by_last = {lane.last: lane for lane in lanes}
         routes: dict[Node, tuple[_Lane, list[Node]]] = {}

@@ -111,7 +111,7 @@ class Batch(Protocol):
     """The caches of the requests that are decoded together. One thread uses it at a time."""
 
     def room(self, waiting: Sequence[Request]) -> int:
-        """How many of `waiting`, from the first on, may join now. An empty batch takes one or more."""
+        """How many of the first of `waiting` may join now. An empty batch takes one or more."""
 
     def admit(self, requests: Sequence[Request]) -> None:
         """Encode the requests' sources, and give each a cache."""

@@ -36,6 +36,10 @@ def run_file_job(
 ) -> int:
     """`models` is whatever tells this model from another. Returns how many records failed."""
     kind = files.format or format_of(files.input or files.output)
+    if not files.format and format_of(files.output) not in (kind, "text"):
+        raise OptionError(
+            f"The output is in the input's format, {kind}; {files.output} says otherwise."
+        )
     if kind != "jsonl" and model.reader.options(options).num_return_sequences > 1:
         raise OptionError("Several outputs for each input need JSONL, where they can be a list.")
     if (

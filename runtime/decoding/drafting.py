@@ -1,7 +1,7 @@
 """Draft and verify: a cheap copy of the model guesses some steps, and one exact step checks them.
 
-A guess decides only which scores are computed ahead of need. The strategy then runs on exact scores,
-for as long as it asks for ones that are there, so the output is the same with any draft.
+A guess decides only which scores are computed ahead of need. The strategy then runs on exact
+scores, for as long as it asks for ones that are there, so any draft gives the same output.
 """
 
 from collections.abc import Sequence

@@ -77,7 +77,7 @@ class Search(ABC):
 
     @property
     def can_be_drafted(self) -> bool:
-        """Once the model itself has read the prompt, and if no caller's code would see the guesses."""
+        """Once the model has read the prompt, and if no caller's code would see the guesses."""
         started = (
             len(self.paths[0].history) > len(self.request.prompt) or len(self.request.prompt) == 1
         )

@@ -1,8 +1,8 @@
 """`deepen`: members meet in the space of their shared tokens (after DeePEn, arXiv 2404.12715).
 
 The method multiplies each member's probabilities by a matrix R of [vocabulary, anchors], which is
-gigabytes. Here only the likeliest tokens' rows are computed. The other tokens share one row, that of
-their mean direction.
+gigabytes. Here only the likeliest tokens' rows are computed. The other tokens share one row, that
+of their mean direction.
 """
 
 import math

@@ -56,7 +56,7 @@ class Ensemble(Model):
             method = "mean" if one_vocabulary else "union"
         if method in ("mean", "product") and not one_vocabulary:
             raise OptionError(
-                f"{method} needs members with one vocabulary, and these differ. Use union or deepen."
+                f"{method} needs one vocabulary, and these members differ. Use union or deepen."
             )
         self.method = method
         combine = _method(method, joined, steps, learning_rate)

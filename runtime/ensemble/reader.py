@@ -107,5 +107,5 @@ class EnsembleReader:
             )
         if method == "union" and options.processors:
             raise OptionError(
-                "union's candidates are not all the leader's tokens, so it takes no logits_processor."
+                "union's candidates span vocabularies, so it takes no logits_processor."
             )

@@ -35,9 +35,10 @@ _BODIES = {
     "cuDeviceGetCount": "(int *n) { *n = 1;",
     "cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags": "(int *n) { *n = 1;",
     "cudaMemGetInfo": "(size_t *free, size_t *total) { *free = *total = 1ul << 34;",
-    "cudaDeviceGetAttribute": "(int *n, int which) { *n = which == 75 ? 8 : which == 76 ? 0 : 65535;",
+    "cudaDeviceGetAttribute": "(int *n, int at) { *n = at == 75 ? 8 : at == 76 ? 0 : 65535;",
     "cudaFuncGetAttributes": """(struct cudaFuncAttributes *a) {
-        memset(a, 0, sizeof *a); a->ptxVersion = a->binaryVersion = 80; a->maxThreadsPerBlock = 1024;""",
+        memset(a, 0, sizeof *a); a->ptxVersion = a->binaryVersion = 80;
+        a->maxThreadsPerBlock = 1024;""",
     "cudaGetDeviceProperties": """(struct cudaDeviceProp *p) {
         memset(p, 0, sizeof *p); p->major = 8; p->warpSize = 32; p->multiProcessorCount = 108;
         p->maxThreadsPerBlock = 1024; p->maxThreadsPerMultiProcessor = 2048;

@@ -39,7 +39,7 @@ class Subject:
         return [rng.randrange(4, min(self.eager.config.vocab_size, 150)) for _ in range(length)]
 
     def assert_matches(self, inputs, model=None, **options):
-        """Decoded together, the inputs get the tokens and scores that eager mode gives each alone."""
+        """Together, the inputs get the tokens and scores that eager mode gives each alone."""
         found = (model or self.model).search(inputs, **options)
         for ids, hypotheses in zip(inputs, found, strict=True):
             expected, _ = eager.generate(self.eager, ids, **options)
