@@ -169,7 +169,8 @@ def _through_generate(setup: Setup, model: Any, torch_threads: int | None = None
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 
     def generate(texts: list[str], options: Options) -> list[str]:
-        order, outputs = sorted(range(len(texts)), key=lambda index: len(texts[index])), {}
+        order = sorted(range(len(texts)), key=lambda index: len(texts[index]))
+        outputs: dict[int, str] = {}
         for start in range(0, len(order), _BULK_BATCH):
             part = order[start : start + _BULK_BATCH]
             inputs = tokenizer([texts[index] for index in part], return_tensors="pt", padding=True)

@@ -3,7 +3,7 @@
 import queue
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from runtime.decoding.engine import Engine
@@ -13,6 +13,16 @@ from runtime.text.streaming import TextStream
 from runtime.text.tokenizer import Tokenizer
 
 
+@contextmanager
+def _submitted(engine: Engine, jobs: Sequence[Job]) -> Iterator[None]:
+    try:
+        engine.submit(jobs)
+        yield
+    finally:
+        for job in jobs:
+            job.future.cancel()
+
+
 def run(
     engine: Engine, jobs: Sequence[Job], tolerated: tuple[type[Exception], ...] = ()
 ) -> list[Any]:
@@ -20,38 +30,29 @@ def run(
     outcomes: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
     for job in jobs:
         job.future.add_done_callback(outcomes.put)
-    try:
-        engine.submit(jobs)
+    with _submitted(engine, jobs):
         for _ in jobs:
             with suppress(*tolerated):
                 outcomes.get().result()
         return [job.future.exception() or job.future.result() for job in jobs]
-    finally:
-        for job in jobs:
-            job.future.cancel()
 
 
 async def run_async(engine: Engine, jobs: Sequence[Job]) -> list[Any]:
     import asyncio  # slow to import, and loaded already by whoever awaits this
 
-    try:
-        engine.submit(jobs)
+    with _submitted(engine, jobs):
         return await asyncio.gather(*(asyncio.wrap_future(job.future) for job in jobs))
-    finally:
-        for job in jobs:
-            job.future.cancel()
 
 
 class _Pieces:
     """Turns the tokens that a job reports into text. `None` marks the job's end."""
 
     def __init__(self, job: Job, tokenizer: Tokenizer, send: Callable[[int | None], None]) -> None:
-        request = job.request
+        self.finished = False
         self._job = job
         self._send = send
-        self._sent = request.output_start
-        context = request.prompt[: self._sent] if request.continues_text else []
-        self._text = TextStream(tokenizer, context)
+        self._sent = job.request.output_start
+        self._text = TextStream(tokenizer, job.request.context)
         job.observe = self._observe
         job.future.add_done_callback(lambda _: send(None))
 
@@ -64,6 +65,7 @@ class _Pieces:
     def text(self, token: int | None) -> str:
         if token is not None:
             return self._text.push(token)
+        self.finished = True
         self._job.future.result()
         return self._text.finish()
 
@@ -71,16 +73,10 @@ class _Pieces:
 def stream(engine: Engine, job: Job, tokenizer: Tokenizer) -> Iterator[str]:
     tokens: queue.SimpleQueue[int | None] = queue.SimpleQueue()
     pieces = _Pieces(job, tokenizer, tokens.put)
-    try:
-        engine.submit([job])
-        while True:
-            token = tokens.get()
-            if text := pieces.text(token):
+    with _submitted(engine, [job]):
+        while not pieces.finished:
+            if text := pieces.text(tokens.get()):
                 yield text
-            if token is None:
-                return
-    finally:
-        job.future.cancel()
 
 
 async def stream_async(engine: Engine, job: Job, tokenizer: Tokenizer) -> AsyncGenerator[str, None]:
@@ -94,13 +90,7 @@ async def stream_async(engine: Engine, job: Job, tokenizer: Tokenizer) -> AsyncG
             event_loop.call_soon_threadsafe(tokens.put_nowait, token)
 
     pieces = _Pieces(job, tokenizer, send)
-    try:
-        engine.submit([job])
-        while True:
-            token = await tokens.get()
-            if text := pieces.text(token):
+    with _submitted(engine, [job]):
+        while not pieces.finished:
+            if text := pieces.text(await tokens.get()):
                 yield text
-            if token is None:
-                return
-    finally:
-        job.future.cancel()

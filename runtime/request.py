@@ -67,5 +67,10 @@ class Request:
         return not self.limit_was_chosen and self.output_start + output_tokens >= self.max_length
 
     @property
+    def context(self) -> list[int]:
+        """The tokens that the output's text carries on from."""
+        return self.prompt[: self.output_start] if self.continues_text else []
+
+    @property
     def size(self) -> int:
         return len(self.source) + len(self.prompt)

@@ -337,3 +337,9 @@ def test_the_question_scoring_example(tiny, tmp_path):
     )
     assert "(1 of 2)" in printed.splitlines()[0]
     assert printed.splitlines()[2].startswith("ensemble, union")
+
+
+def test_csv_typed_with_a_space_after_each_comma(job, expected):
+    outcome, written = job("in.csv", f'id, text\n1, "{TEXTS[0]}"\n')
+    row = next(csv.DictReader(io.StringIO(written)))
+    assert (outcome.status, row["text"], row["output"]) == (0, TEXTS[0], expected[0])

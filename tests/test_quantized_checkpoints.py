@@ -160,3 +160,24 @@ def test_other_packings_are_refused_by_name(tmp_path, changes, named):
     requantize(folder, **changes)
     with pytest.raises(UnsupportedError, match=named):
         convert("auto", folder, tmp_path / "out")
+
+
+def test_a_4_bit_chat_call_samples_from_eager_modes_distribution(build):
+    model, tokenizer, folder = build("llama")
+    save_quantized(model, folder, group_size=16, act_order=True)
+    subject = Subject.converted(model, tokenizer, folder, save=False)
+    prompt = "<s>Human: 怎么登上火星\n</s><s>Assistant: "
+    options = {"do_sample": True, "top_k": 50, "top_p": 0.95, "temperature": 0.3}
+    options |= {"repetition_penalty": 1.3, "max_new_tokens": 1}
+    ids = tokenizer(prompt, add_special_tokens=False)["input_ids"]
+    expected = eager.generate(model, ids, **options)[1].scores[0][0].softmax(0).numpy()
+    options |= {"add_special_tokens": False, "num_return_sequences": 64}
+    drawn = [
+        x.token_ids[0]
+        for seed in range(40)
+        for x in subject.model.search(prompt, seed=seed, **options)
+    ]
+    assert (expected > 0).sum() > 2
+    assert (
+        np.abs(np.bincount(drawn, minlength=len(expected)) / len(drawn) - expected).sum() / 2 < 0.1
+    )

@@ -30,7 +30,8 @@ GATES: dict[Precision, Gate] = {
     "int8": Gate(0.02, 0.9),
     "int4": Gate(0.25, 0.7),
 }
-AS_STORED_GATE = GATES["int8"]  # the weights are the checkpoint's own, and only inputs are rounded
+# A GPTQ or AWQ checkpoint's weights are kept, and the fast kernels round only their inputs.
+AS_STORED_GATE = Gate(0.05, 0.85)
 
 
 def natural_cases(

@@ -90,11 +90,10 @@ class Search(ABC):
         if not self.endings:
             raise InputError("The options ban every token, so no output can be finished.")
         request, start = self.request, self.request.output_start
-        context = request.prompt[:start] if request.continues_text else []
         best = sorted(self.endings, key=lambda ending: -ending.score)
         return [
             Hypothesis(
-                self._tokenizer.decode(history[start:], context),
+                self._tokenizer.decode(history[start:], request.context),
                 list(history[start:]),
                 score,
                 reason,

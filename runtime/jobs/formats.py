@@ -185,7 +185,10 @@ class Table:
             raise InputError("The CSV input is empty: it needs a row of column names.")
         outside_quotes = re.sub(r'"[^"]*"', "", first)
         self._delimiter = declared or max(",;\t|", key=outside_quotes.count)
-        self._reader = csv.reader(chain([first], lines), delimiter=self._delimiter, strict=True)
+        spaced = f"{self._delimiter} " in outside_quotes  # as when typed by hand
+        self._reader = csv.reader(
+            chain([first], lines), delimiter=self._delimiter, skipinitialspace=spaced, strict=True
+        )
         try:
             self._names = next(self._reader)
         except csv.Error as error:
@@ -193,7 +196,8 @@ class Table:
         names = [name.strip().casefold() for name in self._names]
         wanted = (field or (names[0] if len(names) == 1 else "text")).strip().casefold()
         if names.count(wanted) != 1:
-            raise _no_such_field(field or "text", self._names)
+            missing = _no_such_field(field or "text", self._names)
+            raise InputError(f"{missing} The first row must name the columns.")
         if len(names) == 1 and field is None and wanted != "text":
             raise InputError(
                 f"The first row is {self._names[0][:60]!r}. If that names the column, pass it as "

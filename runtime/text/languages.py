@@ -8,12 +8,12 @@ from runtime.bundle import Frame, Languages
 from runtime.decoding.options import Options
 from runtime.errors import OptionError, suggestion
 
+_NO_CODES = "This model has no language codes; leave out source_lang and target_lang."
+
 
 def language_id(languages: Languages | None, code: str) -> int:
     if languages is None:
-        raise OptionError(
-            "This model has no language codes; leave out source_lang and target_lang."
-        )
+        raise OptionError(_NO_CODES)
     bare = code.removeprefix(">>").removesuffix("<<")
     if bare not in languages.ids:
         hint = suggestion(bare, languages.ids)
@@ -36,8 +36,8 @@ def in_language(frame: Frame, languages: Languages | None, code: str | None) -> 
 def aim(languages: Languages | None, options: Options, given: Collection[str]) -> Options:
     """The options with `target_lang` put in the model's own terms."""
     if languages is None:
-        for code in filter(None, (options.source_lang, options.target_lang)):
-            language_id(None, code)
+        if options.source_lang or options.target_lang:
+            raise OptionError(_NO_CODES)
         return options
     if languages.target_goes == "source_tag":
         if options.source_lang is not None:
@@ -46,7 +46,7 @@ def aim(languages: Languages | None, options: Options, given: Collection[str]) -
     name = {"first_token": "forced_bos_token_id", "start_token": "decoder_start_token_id"}[
         languages.target_goes
     ]
-    code: str | None = options.target_lang
+    code = options.target_lang
     if code is None:
         code = {token: known for known, token in languages.ids.items()}.get(getattr(options, name))
         if code is None and name in given:
