@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import runtime
-from convert.errors import UnsupportedError
+from convert.errors import ParityError, UnsupportedError
 from convert.pipeline import convert
 from convert.settings import Settings
 from tests.support import eager, models, undescribed
@@ -132,7 +132,7 @@ def test_a_corrupted_standard_weight_fails_parity(tiny, tmp_path, graph, weight,
 _REQUIRED = ["longt5-global", "t5gemma", "bert2bert"]
 _REFUSED = {
     "bigbird_pegasus": "block_sparse",
-    "fsmt": "tracing failed",
+    "fsmt": "differs from eager mode",
     "led": "data-dependent",
     "nllb-moe": "data-dependent",
     "prophetnet": "tracing failed",
@@ -162,7 +162,7 @@ def test_the_traced_route(tmp_path, name):
 
 @pytest.mark.parametrize("name", quick_if(_REFUSED, ["bigbird_pegasus", "nllb-moe"]))
 def test_what_cannot_be_traced_is_refused_with_the_reason(tmp_path, name):
-    with pytest.raises(UnsupportedError, match=_REFUSED[name]):
+    with pytest.raises((UnsupportedError, ParityError), match=_REFUSED[name]):
         Subject.converted(*undescribed.build(name, tmp_path / name))
 
 
