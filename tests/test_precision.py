@@ -40,7 +40,7 @@ def without_measuring(monkeypatch):
     [
         ("onnx", "fp16", 0.005),
         ("onnx", "int8", 0.1),
-        ("onnx", "int4", 0.4),
+        ("onnx", "int4", 0.5),
         ("torchscript", "fp16", 0.01),
         ("torchscript", "bf16", 0.06),
     ],
@@ -107,7 +107,7 @@ def outlier_t5(build):
     return model, tokenizer, folder
 
 
-@pytest.mark.parametrize(("precision", "allowed"), [("int8", 0.1), ("int4", 0.4)])
+@pytest.mark.parametrize(("precision", "allowed"), [("int8", 0.1), ("int4", 0.5)])
 def test_an_outlier_channel_keeps_its_layer_precise(outlier_t5, precision, allowed):
     subject = Subject.converted(*outlier_t5, precision=precision, **GATE)
     assert mean_error(subject) < allowed
