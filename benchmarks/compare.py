@@ -17,7 +17,6 @@ from benchmarks.rows import OWN_CORPUS, ROWS, Row, read_corpus
 from runtime.backends.cores import default_threads
 
 _OUTCLASSED = 2.0  # a contestant this much slower than the best peer is timed only once
-_LEAST_CHRF = 60  # below it, an engine is not doing the same job, and is no one's fastest peer
 
 
 @dataclass
@@ -73,13 +72,15 @@ def race(
     rounds: int,
     expected: list[str] | None,
 ) -> tuple[list[Result], list[str]]:
-    """Time the entries in turn. Outputs are held against eager mode's, or else `expected`."""
+    """Time the entries in turn. `expected` is eager mode's output, if it is known already."""
     workers, results, outputs = {}, {}, {}
     for label, setup in entries:
         try:
             worker = Worker(setup)
             worker.run([calls[-1][:32]], options)  # loads it, and warms it up
         except (RuntimeError, OSError, subprocess.CalledProcessError):
+            if setup.engine == "tercet":
+                raise
             print(f"{label} does not run this row; see {LOG}", file=sys.stderr)
             continue
         workers[label], results[label] = worker, Result(label, setup.engine)
@@ -93,13 +94,20 @@ def race(
                 results[label].peak_mb = workers.pop(label).close()
     for label, worker in workers.items():
         results[label].peak_mb = worker.close()
-    expected = outputs.get("eager", expected) or outputs["tercet"]
+    expected = outputs.get("eager", expected) or _eager_outputs(entries[0][1], calls, options)
     for label, result in results.items():
         result.identical = sum(
             a.strip() == b.strip() for a, b in zip(outputs[label], expected, strict=True)
         )
         result.chrf = sacrebleu.corpus_chrf(outputs[label], [expected]).score
     return list(results.values()), expected
+
+
+def _eager_outputs(like: Setup, calls: list[list[str]], options: Options) -> list[str]:
+    worker = Worker(Setup("eager", like.model, "fp32", "", like.threads, like.device))
+    _, outputs = worker.run(calls, options)
+    worker.close()
+    return outputs
 
 
 def show(title: str, results: Sequence[Result], count: int) -> float | None:
@@ -113,8 +121,7 @@ def show(title: str, results: Sequence[Result], count: int) -> float | None:
             f"{x.peak_mb:>6.0f} MB  {x.identical} of {count}, chrF {x.chrf:.0f}",
             flush=True,
         )
-    least = min(_LEAST_CHRF, results[0].chrf - 10)
-    peers = [x for x in results if x.engine != "tercet" and x.chrf >= least]
+    peers = [x for x in results if x.engine != "tercet"]
     if not peers:
         return None
     fastest = min(peers, key=lambda x: x.median)
