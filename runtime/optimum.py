@@ -9,6 +9,7 @@ import tokenizers
 from runtime.backends.ports import standard_files
 from runtime.bundle import (
     FORMAT_VERSION,
+    MANIFEST,
     Bundle,
     FileRecord,
     Manifest,
@@ -38,9 +39,8 @@ class OptimumFolder(Bundle):
 def open_bundle(path: Any) -> Bundle:
     """A bundle, or a folder from Optimum."""
     folder = Path(path).expanduser()
-    if (folder / "tercet.json").exists() or not (folder / "config.json").is_file():
-        return Bundle.open(folder)
-    if not any(folder.glob("*.onnx")):
+    looks_exported = (folder / "config.json").is_file() and any(folder.glob("*.onnx"))
+    if (folder / MANIFEST).exists() or not looks_exported:
         return Bundle.open(folder)
     try:
         return OptimumFolder(folder.resolve(), _describe(folder))
@@ -89,7 +89,7 @@ def _graphs(folder: Path, has_encoder: bool) -> dict[str, str]:
     for name in graphs.values():
         if not (folder / name).is_file():
             raise BundleError(
-                f"{folder} has no tercet.json, and lacks the {name} of an Optimum export with a "
+                f"{folder} has no {MANIFEST}, and lacks the {name} of an Optimum export with a "
                 "cache. Export with a `-with-past` task, or run `tercet convert` on the original."
             )
     return graphs

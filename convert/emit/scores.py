@@ -51,15 +51,13 @@ def _rescore(
     """A quantized head causes most changed tokens, so its best few are computed again."""
     graph = ops.graph
     sizes = graph.literal([_RESCORED, count - _RESCORED])
-    best_ids, other_values = (
-        graph.ops("Split", [x, sizes], 2, axis=1)[i] for i, x in enumerate((ids, values))
-    )
+    best_ids, _ = graph.ops("Split", [ids, sizes], 2, axis=1)
+    _, other_values = graph.ops("Split", [values, sizes], 2, axis=1)
     rows = look_up(graph, head.weight, ops.plan.of_table(head.weight), best_ids)
     precise = ops.reshape(graph.op("MatMul", rows, ops.unsqueeze(hidden, 2)), [0, -1])
     if head.bias is not None:
         precise = ops.add(precise, ops.embed(head.bias, best_ids))
-    values, order = graph.ops(
-        "TopK", [ops.concat([precise, other_values], 1), graph.literal([count])], 2
-    )
+    merged = ops.concat([precise, other_values], 1)
+    values, order = top_candidates(graph, merged, graph.literal([count]))
     logits = graph.op("ScatterElements", logits, best_ids, precise, axis=1)
     return logits, values, graph.op("GatherElements", ids, order, axis=1)
