@@ -16,7 +16,8 @@ from convert.parity.check import check_parity
 from convert.parity.quality import natural_cases
 from convert.parity.reference import Reference
 from convert.parity.report import Report
-from convert.precision.choose import choose_plan, wide_tables
+from convert.parity.samples import prose_case
+from convert.precision.choose import choose_plan, exact_plan, wide_tables
 from convert.precision.plan import Plan
 from convert.progress import Progress
 from convert.publish import check_output, publishing
@@ -100,9 +101,11 @@ def _plan(
     if stored and settings.layout == "fast" and settings.precision in (None, stored):
         return Plan(stored, as_stored=True, wide_tables=wide_tables(architecture))
     precision: Precision = settings.precision or "fp32"
-    if precision == "fp32":
-        return Plan()
     network = network_of(architecture)
+    if precision == "fp32":
+        if settings.layout != "fast":
+            return Plan()
+        return exact_plan(architecture, prose_case(checkpoint.tokenizer, network))
     cases = natural_cases(
         checkpoint, lambda: Reference(checkpoint), network, settings.samples, held_out=False
     )

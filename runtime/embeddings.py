@@ -1,4 +1,4 @@
-"""A bundle's decoder embeddings, for ensembles that compare tokens by them."""
+"""A bundle's decoder embeddings, which its sessions share and ensembles compare tokens by."""
 
 import numpy as np
 

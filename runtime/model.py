@@ -42,7 +42,7 @@ class Model:
     def generate(self, inputs: Input | Sequence[Input], /, **options: Any) -> Any:
         """The output text; with `num_return_sequences` above 1, a list of texts for each input."""
         items, alone = listed(inputs)
-        jobs = self._jobs(items, options)
+        jobs = self._jobs(items, options, scored=False)
         return _texts(jobs, calls.run(self.engine, jobs), alone)
 
     async def agenerate(self, inputs: Input | Sequence[Input], /, **options: Any) -> Any:
@@ -50,24 +50,27 @@ class Model:
         import asyncio
 
         items, alone = listed(inputs)
-        jobs = await asyncio.to_thread(self._jobs, items, options)
+        jobs = await asyncio.to_thread(self._jobs, items, options, scored=False)
         return _texts(jobs, await calls.run_async(self.engine, jobs), alone)
 
     def search(self, inputs: Input | Sequence[Input], /, **options: Any) -> Any:
         """For each input, a list of `Hypothesis`, best first."""
         items, alone = listed(inputs)
-        results = calls.run(self.engine, self._jobs(items, options))
+        results = calls.run(self.engine, self._jobs(items, options, scored=True))
         return results[0] if alone else results
 
     def search_each(
-        self, inputs: Sequence[Input], /, **options: Any
+        self, inputs: Sequence[Input], /, *, scored: bool = True, **options: Any
     ) -> list[list[Hypothesis] | TercetError]:
-        """`search`, with a bad input's error in its place instead of raised."""
+        """`search`, with a bad input's error in its place instead of raised.
+
+        If not `scored`, it is as fast as `generate`, and a greedy output's score is 0.
+        """
         self.reader.options(options)  # a bad option is no one input's fault
         entries: list[Job | TercetError] = []
         for item in inputs:
             try:
-                entries += self._jobs([unwrap(item)], options)
+                entries += self._jobs([unwrap(item)], options, scored)
             except InputError as error:
                 entries.append(error)
         jobs = [job for job in entries if isinstance(job, Job)]
@@ -116,8 +119,11 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _jobs(self, items: Sequence[Any], options: Mapping[str, Any]) -> list[Job]:
-        return [Job(request, self._begin) for request in self.reader.requests(items, options)]
+    def _jobs(self, items: Sequence[Any], options: Mapping[str, Any], scored: bool) -> list[Job]:
+        requests = self.reader.requests(items, options)
+        for request in requests:
+            request.is_scored = scored
+        return [Job(request, self._begin) for request in requests]
 
     def _begin(self, request: Request) -> Search:
         strategy = BeamSearch if request.options.num_beams > 1 else GreedySearch
@@ -127,7 +133,7 @@ class Model:
         items, alone = listed(text)
         if not alone:
             raise InputError("stream takes one input. For several, use generate.")
-        (job,) = self._jobs(items, options)
+        (job,) = self._jobs(items, options, scored=False)
         if job.request.options.width > 1:
             raise OptionError(
                 "stream gives one sequence as it grows, and beams are not settled until the end. "

@@ -69,7 +69,8 @@ class _Worker:
                 f"it has {table.column_names}. Pass field or output_field."
             )
         items = [None if is_blank(item) else item for item in table[self._field].to_pylist()]
-        found = iter(self._model.search_each([x for x in items if x is not None], **self._options))
+        given = [item for item in items if item is not None]
+        found = iter(self._model.search_each(given, scored=False, **self._options))
         rows = [results_of(None if item is None else next(found)) for item in items]
         text = pyarrow.string()
         if self._model.reader.options(self._options).num_return_sequences > 1:

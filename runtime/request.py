@@ -51,11 +51,18 @@ class Request:
     truncated: bool = False
     limit_was_chosen: bool = True  # by the caller or the checkpoint, so reaching it is no surprise
     continues_text: bool = False  # the output carries on the input's sentence
+    is_scored: bool = True  # otherwise only its text is wanted
     members: list[Request] = field(default_factory=list)  # an ensemble's, one for each model
 
     @cached_property
     def tree(self) -> Tree:
         return Tree()
+
+    @cached_property
+    def best_suffices(self) -> bool:
+        """Whether it needs nothing of a step but the best few tokens: no probabilities."""
+        options = self.options
+        return not (self.is_scored or options.do_sample or options.width > 1 or options.processors)
 
     def forget_tree(self) -> None:
         """Free the nodes of a finished request, which its call may hold for long."""

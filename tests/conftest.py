@@ -6,6 +6,7 @@ import transformers
 from hypothesis import HealthCheck, settings
 
 from convert.pipeline import convert
+from convert.precision import choose
 from convert.settings import Settings
 from tests.support import models
 from tests.support.subject import Subject
@@ -38,6 +39,20 @@ def tiny(tmp_path_factory):
     @cache
     def make(kind, seed=0, **chosen):
         return Subject.converted(*checkpoint(kind, seed), save=False, **chosen)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def with_shortcuts(tmp_path_factory):
+    """with_shortcuts(kind): a tiny model with the draft and the shortlist that real ones get."""
+
+    @cache
+    def make(kind):
+        folder = tmp_path_factory.mktemp("shortcuts") / kind
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(choose, "DRAFTED_HEAD_SIZE", 0)
+            return Subject.converted(*models.build(kind, folder), folder)
 
     return make
 

@@ -61,7 +61,7 @@ def wait_until(condition):
 
 
 def is_idle(model):
-    return not model.engine._busy
+    return model.engine.is_idle
 
 
 @pytest.mark.parametrize(
@@ -131,6 +131,42 @@ def test_an_input_whose_values_overflow_spoils_no_other(tiny, tmp_path, kind, de
     *_, failed = model.search_each([*good, [*subject.ids(7), poisoned]], **options)
     assert "not finite" in str(failed)
     subject.assert_matches([*good, subject.ids(4)], model, **options)
+
+
+@pytest.fixture
+def stepping_threads(monkeypatch):
+    threads, step = set(), FastBatch.step
+    monkeypatch.setattr(
+        FastBatch, "step", lambda *arguments: threads.add(threading.get_ident()) or step(*arguments)
+    )
+    return threads
+
+
+@pytest.mark.parametrize(("threads", "beams"), [(1, 1), (2, 1), (3, 4)])
+def test_bulk_work_gives_each_core_a_batch_and_keeps_its_order(
+    tiny, stepping_threads, threads, beams
+):
+    subject = tiny("t5-v1.1")
+    inputs = [subject.ids(1 + seed % 17, seed) for seed in range(100 // beams)]
+    with runtime.load(subject.bundle, "cpu", threads) as model:
+        subject.assert_matches(inputs, model, max_new_tokens=5, num_beams=beams)
+    assert len(stepping_threads) == threads
+
+
+def test_calls_during_bulk_work_use_no_more_threads(tiny, stepping_threads):
+    subject = tiny("t5-v1.1")
+    with runtime.load(subject.bundle, "cpu", 2) as model, ThreadPoolExecutor(1) as pool:
+        pool.submit(model.generate, ["a"] * 80, **ENDLESS)
+        wait_until(lambda: len(stepping_threads) == 2)
+        subject.assert_matches([subject.ids(5)], model, max_new_tokens=5)
+        assert len(stepping_threads) == 2
+        model.close()
+
+
+def test_a_callers_processor_runs_on_one_thread(tiny, stepping_threads):
+    with runtime.load(tiny("t5-v1.1").bundle, "cpu", 2) as model:
+        model.generate(["a"] * 100, max_new_tokens=2, logits_processor=lambda _, scores: scores)
+    assert len(stepping_threads) == 1
 
 
 def test_an_abandoned_stream_frees_its_work(tiny):

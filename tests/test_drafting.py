@@ -5,21 +5,16 @@ import random
 import pytest
 
 import runtime
-from convert.emit import fast_layout
 from runtime.backends.fast_batch import FastBatch
+from runtime.decoding import drafting
 from runtime.decoding.drafting import Planner
-from tests.support import models
 from tests.support.files import copy_of, tercet
-from tests.support.subject import Subject
 from tests.test_decoding import draw_filters, likely_tokens
 
 
 @pytest.fixture(scope="module", params=["t5-v1.1", "bart", "qwen2"])
-def subject(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("drafted") / "source"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fast_layout, "DRAFTED_HEAD_SIZE", 0)
-        return Subject.converted(*models.build(request.param, folder), folder)
+def subject(request, with_shortcuts):
+    return with_shortcuts(request.param)
 
 
 @pytest.fixture
@@ -93,3 +88,33 @@ def test_draft_length_adapts_and_drafting_turns_itself_off():
     assert 1 < planned_after(1, 0.2, 0.05, right=0.7) < 5
     assert planned_after(1, 0.9, 0.3, right=0.99) < 0.1
     assert planned_after(1, 0.2, 0.05, right=0.05) < 0.2
+
+
+def test_one_slow_trial_does_not_keep_drafting_off():
+    planner, depths = Planner(sequences=1), []
+    for _ in range(40):
+        depths.append(steps := planner.steps())
+        if steps:
+            cold = 10 if sum(depths) == steps else 1
+            planner.record_draft(steps, steps * 0.3 * cold, 1 + steps * 0.05, [(steps + 1, False)])
+        else:
+            planner.record_plain(1)
+    assert sum(depth > 8 for depth in depths[20:]) > 15
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_close_calls_are_checked_both_ways(subject, monkeypatch, beams):
+    """A round then ends at a doubt, where it would else go on from a wrong guess."""
+    outcomes = []
+    monkeypatch.setattr(Planner, "steps", lambda _: 7)
+    monkeypatch.setattr(Planner, "record_draft", lambda *arguments: outcomes.extend(arguments[-1]))
+
+    def wrong_guesses(doubt):
+        outcomes.clear()
+        monkeypatch.setattr(drafting, "_DOUBT", doubt)
+        for seed in range(6):
+            options = {"min_new_tokens": 60, "max_new_tokens": 60, "no_repeat_ngram_size": 2}
+            subject.model.generate(subject.ids(6, seed), num_beams=beams, **options)
+        return sum(wrong for _, wrong in outcomes)
+
+    assert wrong_guesses(0.1) < wrong_guesses(0)

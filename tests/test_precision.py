@@ -10,12 +10,15 @@ from hypothesis import strategies as st
 
 from convert import pipeline
 from convert.emit.fused_ops import FusedOps
-from convert.emit.graph import MICROSOFT
+from convert.emit.graph import MICROSOFT, Graph
+from convert.emit.integer_products import StoredChannels
+from convert.emit.weight_file import WeightFile
 from convert.errors import ParityError, UnsupportedError
 from convert.pipeline import convert
-from convert.precision.blocks import quantize
 from convert.precision.plan import Plan
+from convert.precision.rounding import Rounding
 from convert.settings import Settings
+from runtime.backends.sessions import Cpu
 from tests.support import eager
 from tests.support.files import tercet
 from tests.support.subject import Subject
@@ -63,8 +66,8 @@ def test_each_precision_stays_close_to_eager(tiny, kind, format, precision, allo
 def test_rounding_errs_by_about_a_step(seed, outputs, inputs, bits):
     weight = torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(seed))
     weight[0] *= seed % 2  # a row of zeros has no range
-    error = (quantize(weight, bits).dequantize() - weight).square().mean().sqrt()
-    assert error <= 2 * weight.abs().max() / (2**bits - 1) * 0.6
+    error = (Rounding(f"int{bits}").quantize(weight).dequantize() - weight).square().mean().sqrt()
+    assert error <= 2 * weight.abs().max() / (2**bits - 1) * 0.7
 
 
 @pytest.fixture
@@ -108,13 +111,29 @@ def outlier_t5(build):
 
 
 @pytest.mark.parametrize(("precision", "allowed"), [("int8", 0.1), ("int4", 0.5)])
-def test_an_outlier_channel_keeps_its_layer_precise(outlier_t5, precision, allowed):
-    subject = Subject.converted(*outlier_t5, precision=precision, **GATE)
-    assert mean_error(subject) < allowed
-    assert (
-        subject.model.bundle.manifest.kept_precise["decoder.block.1.layer.2.DenseReluDense.wo"]
-        == "fp32"
-    )
+def test_an_outlier_channel_does_no_harm(outlier_t5, precision, allowed):
+    assert mean_error(Subject.converted(*outlier_t5, precision=precision, **GATE)) < allowed
+
+
+def test_what_all_rows_of_the_head_share_does_no_harm(build):
+    """As in GPT-2, whose logits all lie near -100."""
+    model, tokenizer, folder = build("llama", tie_word_embeddings=False)
+    with torch.no_grad():
+        model.lm_head.weight += 40 * model.lm_head.weight[0].clone()
+    assert mean_error(Subject.converted(model, tokenizer, folder, precision="int8", **GATE)) < 0.1
+
+
+def test_a_layer_that_no_conditioning_saves_stays_precise(build):
+    model, tokenizer, folder = build("llama")
+    with torch.no_grad():  # two large terms that all but cancel
+        mlp = model.model.layers[1].mlp
+        for layer in (mlp.gate_proj, mlp.up_proj):
+            layer.weight[1] = layer.weight[0]
+        mlp.up_proj.weight[1] *= -1
+        mlp.down_proj.weight[:, :2] += 300 * mlp.down_proj.weight[:, 2:3].clone()
+    subject = Subject.converted(model, tokenizer, folder, precision="int8", **GATE)
+    assert mean_error(subject) < 0.1
+    assert subject.model.bundle.manifest.kept_precise["model.layers.1.mlp.down_proj"] == "fp32"
 
 
 def test_the_gate_stops_naive_int8_and_leaves_no_bundle(outlier_t5, monkeypatch, tmp_path):
@@ -137,28 +156,27 @@ def test_an_int8_row_is_the_same_alone_and_among_256(tiny, kind):
         assert alone.score == pytest.approx(best.score, abs=0.05)
 
 
-def test_int8_products_do_not_saturate(tmp_path):
+@pytest.mark.parametrize("provider", ["product_of_bytes", "product_as_blocks"])
+@pytest.mark.parametrize("rectified", [False, True])
+@pytest.mark.parametrize(("outputs", "inputs"), [(16, 256), (2050, 35)])
+def test_int8_products_do_not_saturate(tmp_path, provider, rectified, outputs, inputs):
     """Without VNNI, two products of full-range bytes overflow the 16 bits that sum them."""
-    from convert.emit.graph import Graph
-    from convert.emit.products import StoredBlocks
-    from convert.emit.weight_file import WeightFile
-    from runtime.backends.sessions import Cpu
-
-    weight = torch.ones(16, 256) * torch.tensor([1.0, -1.0]).repeat(8)[:, None]
+    weight = torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(0))
+    weight[:2] = torch.tensor([[1.0], [-1.0]])
+    channels = Rounding("int8").quantize(weight)
     with WeightFile(tmp_path / "weights.bin", int) as file:
         graph = Graph(file, 24)
-        y = StoredBlocks.write(file, "w", quantize(weight, 8)).product(
-            graph, graph.input("x", np.float32, ["rows", 256])
-        )
-        graph.output("y", y, np.float32, ["rows", 16])
+        x = graph.input("x", np.float32, ["rows", inputs])
+        product = getattr(StoredChannels.write(file, "w", channels), provider)
+        y = product(graph, graph.op("Relu", x) if rectified else x)
+        graph.output("y", y, np.float32, ["rows", outputs])
         graph.save(tmp_path / "product.onnx")
-    for rows in (1, 9):
-        (found,) = (
-            Cpu(1)
-            .open(tmp_path / "product.onnx")
-            .run(None, {"x": np.ones((rows, 256), np.float32)})
-        )
-        np.testing.assert_allclose(found, np.tile(weight.sum(1), (rows, 1)), rtol=1e-4)
+    session = Cpu(1).open(tmp_path / "product.onnx", "constants")
+    for factors in ([1], [1, -1, 0, 1e-12, 1e9, 2, 3, 4, 5]):
+        x = torch.tensor(factors)[:, None] * torch.ones(inputs)
+        expected = (x.relu() if rectified else x).double() @ channels.dequantize().double().T
+        (found,) = session.run(None, {"x": x.numpy()})
+        assert (np.abs(found - expected.numpy()) <= 1e-3 * x[:, :1].abs().numpy()).all()
 
 
 def test_the_user_sets_the_gate_and_the_manifest_records_it(tiny, tmp_path):

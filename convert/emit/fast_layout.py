@@ -1,6 +1,5 @@
 """The three graphs of the fast layout. Each layer's weights belong to one of them only."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,15 +20,14 @@ from convert.emit.helper_graphs import HELPERS
 from convert.emit.products import table_key
 from convert.emit.providers import CpuOps, CudaOps
 from convert.emit.scores import output_scores
+from convert.emit.shortlist import output_shortlist
 from convert.emit.weight_file import WEIGHTS_FILE, WeightFile
 from convert.network import transformer
 from convert.network.architecture import Architecture, Attention
 from convert.network.biases import Biases, padding_bias
-from convert.precision.plan import Plan, draft_plan
+from convert.precision.plan import Plan
 from runtime.backends.cache import cache_names
 from runtime.bundle import CacheShape
-
-DRAFTED_HEAD_SIZE = 1 << 17
 
 
 def write_fast(
@@ -59,20 +57,14 @@ def write_fast(
         for helper in HELPERS:
             with writing("cuda", helper.__name__) as graph:
                 helper(graph)
-        if plan.precision == "fp32" and _is_worth_drafting(architecture):
+        if plan.draft is not None:
             with writing("cpu", "draft") as graph:
                 _step(
-                    CpuOps(graph, Storage(draft_plan(architecture), storage.tables, storage.head)),
-                    architecture,
+                    CpuOps(graph, Storage(plan.draft, storage.tables, storage.head)), architecture
                 )
 
     table = architecture.decoder.embedding
     return Emitted(files, weights.embeddings(table_key(table, plan.of_table(table))))
-
-
-def _is_worth_drafting(architecture: Architecture) -> bool:
-    """Drafting saves reading weights, which is not what takes a very small model's time."""
-    return math.prod(architecture.head.weight.shape) >= DRAFTED_HEAD_SIZE
 
 
 def cache_shapes(architecture: Architecture) -> tuple[CacheShape, CacheShape | None]:
@@ -129,9 +121,18 @@ def _step(ops: FusedOps, architecture: Architecture) -> None:
         present.extend(planes)
         return mixed
 
-    hidden = transformer.run_stack(ops, architecture.decoder, ids, positions, attend, source)
-    hidden = ops.reshape(hidden, [-1, architecture.head.weight.shape[1]])
-    output_scores(ops, architecture, graph.op("Gather", hidden, scored))
+    head = architecture.head
+    width = head.weight.shape[1]
+
+    def select(x: str) -> str:
+        return ops.unsqueeze(graph.op("Gather", ops.reshape(x, [-1, width]), scored), 0)
+
+    stack = architecture.decoder
+    hidden = transformer.run_stack(ops, stack, ids, positions, attend, source, select)
+    hidden = transformer.scaled(ops, ops.reshape(hidden, [-1, width]), architecture.output_scale)
+    if isinstance(ops, CpuOps) and ops.plan.shortlists:
+        hidden = output_shortlist(ops, head, hidden)
+    output_scores(ops, head, hidden)
     for name, plane in zip(cache_names("present", own.layers), present, strict=True):
         graph.output(name, plane, np.float32, _axes(own, "capacity"))
 

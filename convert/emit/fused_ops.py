@@ -2,18 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
 
 from convert.emit.graph import MICROSOFT, Graph
+from convert.emit.integer_products import StoredBlocks, StoredChannels
 from convert.emit.onnx_ops import OnnxOps
-from convert.emit.products import StoredBlocks, float_product, look_up
+from convert.emit.products import float_product, look_up
 from convert.network.architecture import Activation, Attention, Linear, Norm, Weight, join
-from convert.precision.blocks import stack
-from convert.precision.plan import BITS, Plan
+from convert.precision.blocks import Blocks, stack
+from convert.precision.conditioning import ROTATION, Conditioning
+from convert.precision.plan import FLOAT_TYPES, Plan
+from convert.precision.rounding import Rounding
+from runtime.bundle import Precision
 
 FAST_OPSET = 24
+
+Quantized = list[tuple[Sequence[Linear], StoredBlocks | StoredChannels]]
 
 
 class Append(NamedTuple):
@@ -41,9 +47,7 @@ class Storage:
     plan: Plan
     tables: Sequence[Weight]
     head: Weight  # stored by rows like a table, since rescoring looks them up
-    quantized: dict[tuple[Linear, ...], list[tuple[list[Linear], StoredBlocks]]] = field(
-        default_factory=dict
-    )
+    quantized: dict[str, Quantized] = field(default_factory=dict)  # by the name of a product
 
 
 def cached_head_size(attention: Attention) -> int:
@@ -60,6 +64,7 @@ class FusedOps(OnnxOps, ABC):
         super().__init__(graph, storage.tables)
         self.storage = storage
         self.plan = storage.plan
+        self._rms_norms: dict[str, tuple[str, Norm]] = {}  # what each such value was made from
 
     def embed(self, table: Weight, ids: str) -> str:
         precision = self.plan.of_table(table) if table in self.tables else "fp32"
@@ -69,17 +74,15 @@ class FusedOps(OnnxOps, ABC):
         outputs = []
         for precision, group in groupby(layers, lambda layer: self.plan.of(layer.weight)):
             alike = tuple(group)
-            if precision in BITS:
-                products = [
-                    (part, blocks.product(self.graph, x)) for part, blocks in self._quantized(alike)
-                ]
+            if precision not in FLOAT_TYPES:
+                products = self._integer_products(x, alike, precision)
             else:
                 weight = join(alike).weight
                 is_table = weight in self.tables or weight is self.storage.head
                 y = float_product(
                     self.graph, x, weight, precision, is_table=is_table, has_fp16=self.has_fp16
                 )
-                products = [(list(alike), y)]
+                products = [(alike, y)]
             for part, y in products:
                 outputs += self.split(self.add_bias(y, join(part)), part)
         return outputs
@@ -88,7 +91,9 @@ class FusedOps(OnnxOps, ABC):
         if norm.bias is not None:
             return super().norm(x, norm)
         weight = self.constant(norm.weight)
-        return self.graph.op("RMSNormalization", x, weight, epsilon=float(norm.epsilon))
+        y = self.graph.op("RMSNormalization", x, weight, epsilon=float(norm.epsilon))
+        self._rms_norms[y] = (x, norm)
+        return y
 
     def activate(self, x: str, activation: Activation) -> str:
         if activation == "relu":
@@ -121,21 +126,60 @@ class FusedOps(OnnxOps, ABC):
     @abstractmethod
     def _append_and_attend(self, step: CachedAttention) -> list[str]: ...
 
+    @abstractmethod
+    def _times_channels(self, x: str, channels: StoredChannels) -> str: ...
+
+    def _integer_products(
+        self, x: str, layers: Sequence[Linear], precision: Precision
+    ) -> list[tuple[Sequence[Linear], str]]:
+        joined, stored = join(layers), self.storage.quantized
+        rounding = self.plan.roundings.get(joined.name) or Rounding(precision)
+        if joined.name not in stored:
+            stored[joined.name] = self._quantize(layers, rounding)
+        x = self._condition(x, joined, rounding.conditioning)
+        return [
+            (
+                part,
+                own.product(self.graph, x)
+                if isinstance(own, StoredBlocks)
+                else self._times_channels(x, own),
+            )
+            for part, own in stored[joined.name]
+        ]
+
+    def _condition(self, x: str, layer: Linear, conditioning: Conditioning) -> str:
+        graph, smoothing, key = self.graph, conditioning.smoothing, f"{layer.name}.smoothing"
+        if smoothing is not None and x in self._rms_norms:  # the norm's gain takes it for free
+            before, norm = self._rms_norms[x]
+            gain = Weight.of(f"{key}.gain", norm.weight.load() * smoothing)
+            x = self.norm(before, replace(norm, weight=gain))
+        elif smoothing is not None:
+            x = self.multiply(x, graph.weight(key, lambda: smoothing))
+        if conditioning.rotated:
+            inputs = layer.weight.shape[1]
+            is_head = layer.weight.name == self.storage.head.name  # which reads [scored, width]
+            kept = [0] if is_head else [0, 0]
+            groups = self.reshape(x, [*kept, inputs // len(ROTATION), len(ROTATION)])
+            rotated = graph.op("MatMul", groups, graph.weight("rotation", lambda: ROTATION))
+            x = self.reshape(rotated, [*kept, inputs])
+        return x
+
     def _resize_heads(self, x: str, size: int, new_size: int) -> str:
         if size == new_size:
             return x
         pads = self.graph.literal([0] * 7 + [new_size - size])  # a negative pad cuts
         return self.regroup(self.graph.op("Pad", self.regroup(x, (-1, size)), pads), (-1,))
 
-    def _quantized(self, layers: tuple[Linear, ...]) -> list[tuple[list[Linear], StoredBlocks]]:
+    def _quantize(self, layers: Sequence[Linear], rounding: Rounding) -> Quantized:
         """The layers as one product or, if a checkpoint ordered their inputs apart, one each."""
-        if layers not in self.storage.quantized:
-            blocks = [self.plan.blocks(layer.weight) for layer in layers]
-            parts = [([layer], own) for layer, own in zip(layers, blocks, strict=True)]
-            if all(own.reads_like(blocks[0]) for own in blocks):
-                parts = [(list(layers), stack(blocks))]
-            self.storage.quantized[layers] = [
-                (part, StoredBlocks.write(self.graph.weights, join(part).name, own))
-                for part, own in parts
-            ]
-        return self.storage.quantized[layers]
+        file, joined = self.graph.weights, join(layers)
+        if not self.plan.as_stored:
+            rounded = rounding.quantize(joined.weight.load())
+            if isinstance(rounded, Blocks):
+                return [(layers, StoredBlocks.write(file, joined.name, rounded))]
+            return [(layers, StoredChannels.write(file, joined.name, rounded))]
+        blocks = [layer.weight.blocks() for layer in layers if layer.weight.blocks]
+        if all(own.reads_like(blocks[0]) for own in blocks):
+            return [(layers, StoredBlocks.write(file, joined.name, stack(blocks)))]
+        pairs = zip(layers, blocks, strict=True)
+        return [([layer], StoredBlocks.write(file, layer.name, own)) for layer, own in pairs]

@@ -27,8 +27,10 @@ class Graph:
         self._initializers: dict[str, onnx.TensorProto] = {}
         self._renamed: dict[str, str] = {}
 
-    def input(self, name: str, dtype: type, axes: Axes) -> str:
+    def input(self, name: str, dtype: type, axes: Axes, default: Any = None) -> str:
         self._inputs.append(_describe(name, dtype, axes))
+        if default is not None:
+            self._initializers[name] = onnx.numpy_helper.from_array(np.array(default, dtype), name)
         return name
 
     def output(self, name: str, value: str, dtype: type, axes: Axes) -> None:
@@ -49,6 +51,11 @@ class Graph:
             helper.make_node(kind, inputs, outputs, name, None, domain, **attributes)
         )
         return outputs
+
+    def input_to(self, kind: str, value: str) -> str | None:
+        """If a node of this kind made `value`, its first input."""
+        maker, _, index = value.partition(".")[0].rpartition("_")
+        return self._nodes[int(index)].input[0] if maker == kind else None
 
     def literal(self, value: Any, dtype: type = np.int64) -> str:
         """A small constant, kept in the graph itself."""

@@ -1,17 +1,11 @@
-"""The fast layout's matrix products and table lookups, in each precision."""
-
-from typing import NamedTuple
+"""The fast layout's table lookups, and its matrix products in fp32 and fp16."""
 
 from onnx import TensorProto
 
-from convert.emit.graph import MICROSOFT, Graph
-from convert.emit.weight_file import WeightFile
+from convert.emit.graph import Graph
 from convert.network.architecture import Weight
-from convert.precision.blocks import Blocks
 from convert.precision.plan import FLOAT_TYPES
 from runtime.bundle import Precision
-
-_INT8_ARITHMETIC = 4  # MatMulNBits then rounds its input by block, so rows stay independent
 
 
 def table_key(table: Weight, precision: Precision) -> str:
@@ -46,36 +40,3 @@ def float_product(
         matrix = graph.op("Cast", matrix, to=TensorProto.FLOAT)
     y = graph.op("Gemm", x, matrix, transB=1) if is_table else graph.op("MatMul", x, matrix)
     return graph.op("Cast", y, to=TensorProto.FLOAT) if narrow else y
-
-
-class StoredBlocks(NamedTuple):
-    """Quantized weights that are in the file, for any graph to use."""
-
-    keys: list[str]  # of the codes, the scales and any zero points
-    order: str | None
-    attributes: dict[str, int]
-
-    @classmethod
-    def write(cls, file: WeightFile, name: str, blocks: Blocks) -> "StoredBlocks":
-        parts = {"codes": blocks.packed(blocks.codes), "scales": blocks.scales}
-        if not blocks.is_symmetric:
-            parts["zeros"] = blocks.packed(blocks.zeros)
-        keys = [file.put(f"{name}.int{blocks.bits}.{part}", data) for part, data in parts.items()]
-        outputs, _, size = blocks.codes.shape
-        columns = blocks.inputs if blocks.order is None else len(blocks.order)
-        order = None if blocks.order is None else file.put(f"{name}.order", blocks.order)
-        return cls(
-            keys, order, {"K": columns, "N": outputs, "bits": blocks.bits, "block_size": size}
-        )
-
-    def product(self, graph: Graph, x: str) -> str:
-        if self.order is not None:  # the operator's own g_idx would force its slow path
-            x = graph.op("Gather", x, graph.stored(self.order), axis=-1)
-        return graph.op(
-            "MatMulNBits",
-            x,
-            *map(graph.stored, self.keys),
-            domain=MICROSOFT,
-            accuracy_level=_INT8_ARITHMETIC,
-            **self.attributes,
-        )

@@ -1,9 +1,12 @@
-"""The one operator in which the CPU's graphs and CUDA's differ: attention over the cache."""
+"""Where the CPU's graphs and CUDA's differ: attention, and products of bytes."""
 
 from onnx import TensorProto
 
 from convert.emit.fused_ops import CachedAttention, FusedOps, cached_head_size
 from convert.emit.graph import MICROSOFT
+from convert.emit.integer_products import StoredChannels
+from convert.network.architecture import Attention
+from convert.network.transformer import scaled
 
 
 class CpuOps(FusedOps):
@@ -11,6 +14,18 @@ class CpuOps(FusedOps):
 
     has_fp16 = False
     _lengths: list[str] | None = None
+
+    def attend(self, query: str, key: str, value: str, bias: str, attention: Attention) -> str:
+        if attention.kv_heads != attention.heads:
+            return super().attend(query, key, value, bias, attention)
+        # The kernel for a single token is used only with a scale of one.
+        inputs = scaled(self, query, attention.scale), key, value, "", "", bias
+        return self.graph.op(
+            "MultiHeadAttention", *inputs, domain=MICROSOFT, num_heads=attention.heads, scale=1.0
+        )
+
+    def _times_channels(self, x: str, channels: StoredChannels) -> str:
+        return channels.product_of_bytes(self.graph, x)
 
     def _append_and_attend(self, step: CachedAttention) -> list[str]:
         append, attention = step.append, step.attention
@@ -21,9 +36,11 @@ class CpuOps(FusedOps):
                 for length in (last_slots, self.length(append.distances, 2), append.new_lengths)
             ]
         last, total, new = self._lengths
+        joined, *others = {self.graph.input_to("Split", part) for part in step[:3]}
+        parts = [joined, "", ""] if joined and not others else step[:3]  # it can split them itself
         return self.graph.ops(
             "GroupQueryAttention",
-            [*step[:3], *step.past, last, total, *[""] * 3, step.bias, *[""] * 5, new],
+            [*parts, *step.past, last, total, *[""] * 3, step.bias, *[""] * 5, new],
             3,
             domain=MICROSOFT,
             num_heads=attention.heads,
@@ -36,6 +53,9 @@ class CudaOps(FusedOps):
     """TensorScatter reads where to write from the device, so a captured step can be replayed."""
 
     has_fp16 = True
+
+    def _times_channels(self, x: str, channels: StoredChannels) -> str:
+        return channels.product_as_blocks(self.graph, x)
 
     def _append_and_attend(self, step: CachedAttention) -> list[str]:
         attention, op = step.attention, self.graph.op

@@ -1,28 +1,36 @@
 """The end of a step graph: the logits, their best candidates, and their log-sum-exp."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from convert.emit.fused_ops import FusedOps
 from convert.emit.graph import Graph
 from convert.emit.products import look_up
-from convert.network.architecture import Architecture, Linear
-from convert.network.transformer import scaled
-from convert.precision.plan import BITS
+from convert.network.architecture import Linear
+from convert.precision.plan import FLOAT_TYPES
+from convert.precision.rounding import centred
 from runtime.backends.step import CANDIDATES
+from runtime.bundle import Precision
 
-_RESCORED = 16
+_RESCORED: dict[Precision, int] = {"int8": 16, "int4": CANDIDATES}
 
 
-def output_scores(ops: FusedOps, architecture: Architecture, hidden: str) -> None:
+def output_scores(ops: FusedOps, head: Linear, hidden: str) -> None:
     """`hidden` is [scored, width]."""
-    graph, head = ops.graph, architecture.head
-    vocab_size = head.weight.shape[0]
+    graph, vocab_size = ops.graph, head.weight.shape[0]
     count = min(CANDIDATES, vocab_size)
-    hidden = scaled(ops, hidden, architecture.output_scale)
-    (logits,) = ops.linears(hidden, [head])
+    logits = _logits(ops, head, hidden)
     values, ids = top_candidates(graph, logits, graph.literal([count]))
-    if ops.plan.of(head.weight) in BITS and count > _RESCORED:
-        logits, values, ids = _rescore(ops, head, hidden, logits, values, ids, count)
+    if ops.plan.of(head.weight) not in FLOAT_TYPES:
+        # A quantized head causes most changed tokens, so its best few are computed again.
+        again = min(count, _RESCORED[ops.plan.precision])
+        best = graph.op("Gather", ids, graph.literal(range(again)), axis=1)
+        precise = logits_of_tokens(ops, head, hidden, best)
+        logits = graph.op("ScatterElements", logits, best, precise, axis=1)
+        values = graph.op("GatherElements", logits, ids, axis=1)
+        values, order = top_candidates(graph, values, graph.literal([count]))
+        ids = graph.op("GatherElements", ids, order, axis=1)
     output_ranking(graph, logits, values, ids, count, vocab_size)
 
 
@@ -45,19 +53,18 @@ def output_ranking(
     graph.output("logits", logits, np.float32, ["scored", vocab_size])
 
 
-def _rescore(
-    ops: FusedOps, head: Linear, hidden: str, logits: str, values: str, ids: str, count: int
-) -> tuple[str, str, str]:
-    """A quantized head causes most changed tokens, so its best few are computed again."""
+def logits_of_tokens(ops: FusedOps, head: Linear, hidden: str, ids: str) -> str:
+    """For each row of `hidden`, the logits of its own few `ids`, from the head's table."""
     graph = ops.graph
-    sizes = graph.literal([_RESCORED, count - _RESCORED])
-    best_ids, _ = graph.ops("Split", [ids, sizes], 2, axis=1)
-    _, other_values = graph.ops("Split", [values, sizes], 2, axis=1)
-    rows = look_up(graph, head.weight, ops.plan.of_table(head.weight), best_ids)
-    precise = ops.reshape(graph.op("MatMul", rows, ops.unsqueeze(hidden, 2)), [0, -1])
-    if head.bias is not None:
-        precise = ops.add(precise, ops.embed(head.bias, best_ids))
-    merged = ops.concat([precise, other_values], 1)
-    values, order = top_candidates(graph, merged, graph.literal([count]))
-    logits = graph.op("ScatterElements", logits, best_ids, precise, axis=1)
-    return logits, values, graph.op("GatherElements", ids, order, axis=1)
+    rows = look_up(graph, head.weight, ops.plan.of_table(head.weight), ids)
+    logits = ops.reshape(graph.op("MatMul", rows, ops.unsqueeze(hidden, 2)), [0, 0])
+    return logits if head.bias is None else ops.add(logits, ops.embed(head.bias, ids))
+
+
+def _logits(ops: FusedOps, head: Linear, hidden: str) -> str:
+    table = head.weight
+    if ops.plan.of(table) in FLOAT_TYPES or ops.plan.as_stored:
+        return ops.linears(hidden, [head])[0]
+    rest = replace(head, weight=replace(table, load=lambda: centred(table.load())))
+    centre = ops.graph.weight(f"{head.name}.centre", lambda: table.load().mean(0)[:, None])
+    return ops.add(ops.linears(hidden, [rest])[0], ops.graph.op("MatMul", hidden, centre))

@@ -49,7 +49,10 @@ def run_stack(
     positions: Tensor,
     attend: SelfAttend,
     source: Source | None,
+    select: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
+    """`select` picks the tokens whose output is wanted, as soon as the others are of no use."""
+
     def residual(x: Tensor, norm: Norm, block: Callable[[Tensor], Tensor]) -> Tensor:
         if stack.norm_first:
             return ops.add(x, block(ops.norm(x, norm)))
@@ -62,6 +65,8 @@ def run_stack(
         x = residual(x, own.norm, partial(_self_attention, ops, own, rotation, attend, index))
         if cross is not None and source is not None:
             x = residual(x, cross.norm, partial(_cross_attention, ops, cross, source, index))
+        if select is not None and index == len(stack.layers) - 1:
+            x = select(x)
         x = residual(x, layer.feed_forward.norm, partial(_feed_forward, ops, layer.feed_forward))
     return x if stack.final_norm is None else ops.norm(x, stack.final_norm)
 

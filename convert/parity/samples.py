@@ -89,3 +89,10 @@ def cases(tokenizer: Any, texts: Sequence[str], network: Network, start: list[in
         target = min(target, network.target_positions or target) - len(start)
         made.append(Case(list(islice(pool, source)), [*start, *islice(pool, target)]))
     return made
+
+
+def prose_case(tokenizer: Any, network: Network) -> Case:
+    """Running text for both stacks: enough to show which of a layer's inputs are large."""
+    ids = readable_ids(tokenizer, " ".join(PROSE[:4]), network, network.target_positions or 128)
+    target = [token for token in ids if token < network.vocab_size] or [0]
+    return Case(ids[:32] * network.has_encoder, target)

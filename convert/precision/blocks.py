@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 BLOCK_SIZES = (128, 64, 32, 16)  # those with fast kernels
-_PREFERRED_BLOCK = {8: 128, 4: 32}
+PREFERRED_BLOCK = 32
 _CLIPPINGS = (1.0, 0.94, 0.88, 0.8)  # shares of a block's range that 4 bits may span
 _CHUNK = 1 << 19  # values at a time, which stay in the processor's cache
 
@@ -37,6 +37,14 @@ class Blocks:
         if self.order is None:
             return values[:, : self.inputs]
         return torch.zeros(len(values), self.inputs).index_add_(1, self.order, values)
+
+    def product(self, x: Tensor) -> Tensor:
+        """What the CPU computes: `x` is rounded to bytes, with a scale for each block of a row."""
+        values = _in_blocks(x, self.codes.shape[2])
+        steps = (values.abs().amax(-1, keepdim=True) / 127).clamp_(min=1e-30)
+        return ((values / steps).round_() * steps).flatten(1)[
+            :, : self.inputs
+        ] @ self.dequantize().T
 
     def rows(self, part: slice) -> Blocks:
         return replace(
@@ -70,16 +78,17 @@ def stack(parts: Sequence[Blocks]) -> Blocks:
     )
 
 
-def quantize(weight: Tensor, bits: int, importance: Tensor | None = None) -> Blocks:
-    """Round to nearest. For 4 bits, `importance` weighs each input's error in choosing scales."""
+def quantize_blocks(
+    weight: Tensor, importance: Tensor | None = None, most: int = PREFERRED_BLOCK
+) -> Blocks:
+    """Round to 4 bits. `importance` weighs each input's error in choosing scales."""
     inputs = weight.shape[1]
-    size = block_size(inputs, _PREFERRED_BLOCK[bits])
+    size = block_size(inputs, most)
     weights = _in_blocks(torch.ones(inputs) if importance is None else importance, size)
     parts = []
     for rows in weight.split(max(1, _CHUNK // inputs)):
-        values = _in_blocks(rows, size)
-        codes, scales, zeros = _symmetric(values) if bits == 8 else _clipped(values, weights)
-        parts.append(Blocks(bits, codes.byte(), scales[..., 0], zeros[..., 0].byte(), inputs))
+        codes, scales, zeros = _clipped(_in_blocks(rows, size), weights)
+        parts.append(Blocks(4, codes.byte(), scales[..., 0], zeros[..., 0].byte(), inputs))
     return stack(parts)
 
 
@@ -90,20 +99,9 @@ def block_size(group: int, most: int) -> int:
     )
 
 
-def round_activations(x: Tensor, size: int) -> Tensor:
-    """What the CPU's kernels make of an input: 8 bits, with a scale for each block of each row."""
-    codes, scales, zeros = _symmetric(_in_blocks(x, size))
-    return ((codes - zeros) * scales).flatten(-2)[..., : x.shape[-1]]
-
-
 def _in_blocks(x: Tensor, size: int) -> Tensor:
     extra = -x.shape[-1] % size
     return torch.unflatten(functional.pad(x, (0, extra)) if extra else x, -1, (-1, size))
-
-
-def _symmetric(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    scales = (values.abs().amax(-1, keepdim=True) / 127).clamp_(min=1e-30)
-    return (values / scales).round_().add_(128), scales, torch.full_like(scales, 128)
 
 
 def _clipped(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -3,11 +3,15 @@
 import math
 from collections.abc import Callable, Sequence
 
-from convert.network.architecture import Architecture, Weight
+from convert.network.architecture import Architecture, join
 from convert.parity.samples import Case
-from convert.precision.measure import FP16_LIMIT, measure
-from convert.precision.plan import BITS, Plan
+from convert.precision.bounded_head import WIDEST_BOUNDED_HEAD
+from convert.precision.measure import FP16_LIMIT, Group, fit_draft, measure
+from convert.precision.plan import FLOAT_TYPES, Plan
+from runtime.backends.step import SHORTLIST
 from runtime.bundle import Precision
+
+DRAFTED_HEAD_SIZE = 1 << 17
 
 _LADDERS: dict[Precision, tuple[Precision, ...]] = {
     "int4": ("int4", "int8", "fp32"),
@@ -15,11 +19,12 @@ _LADDERS: dict[Precision, tuple[Precision, ...]] = {
     "fp16": ("fp16", "fp32"),
     "bf16": ("bf16", "fp32"),
 }
-_BYTES: dict[Precision, float] = {"int4": 0.64, "int8": 1.03, "fp16": 2, "bf16": 2, "fp32": 4}
+_BYTES: dict[Precision, float] = {"int4": 0.64, "int8": 1, "fp16": 2, "bf16": 2, "fp32": 4}
 
 # The KL divergence per token to aim for, and how much larger the layers may get for that alone.
 _AIMS: dict[Precision, float] = {"int4": 0.02, "int8": 0.0005, "fp16": 0.0005, "bf16": 0.002}
 _GROWTH = 1.2
+_STANDS_OUT = 3  # times the average loss for each byte, which a layer must save to be raised
 
 
 def choose_plan(
@@ -33,49 +38,65 @@ def choose_plan(
     chosen = dict.fromkeys(measured, precision)
     if precision == "fp16":
         chosen |= dict.fromkeys(_unbounded(architecture), "fp32")
-    head = architecture.head.weight
-    if precision in BITS:  # its best candidates are rescored, which the measurement does not see
-        del chosen[head]
+    if precision not in FLOAT_TYPES:
+        del chosen[(architecture.head,)]  # the measurement does not see its best tokens rescored
 
-    def loss(weight: Weight, level: Precision) -> float:
-        return measured[weight].loss.get(level, 0.0)
+    def loss(group: Group, level: Precision) -> float:
+        return measured[group].loss.get(level, 0.0)
 
-    def size(weight: Weight, level: Precision) -> float:
-        return math.prod(weight.shape) * _BYTES[level]
+    def size(group: Group, level: Precision) -> float:
+        return math.prod(join(group).weight.shape) * _BYTES[level]
 
-    def higher(weight: Weight) -> Precision:
-        return ladder[ladder.index(chosen[weight]) + 1]
+    def higher(group: Group) -> Precision:
+        return ladder[ladder.index(chosen[group]) + 1]
 
-    def gain_per_byte(weight: Weight) -> float:
-        now, then = chosen[weight], higher(weight)
-        gain = loss(weight, now) - loss(weight, then)
-        return gain / (size(weight, then) - size(weight, now))
+    def gain_per_byte(group: Group) -> float:
+        now, then = chosen[group], higher(group)
+        return (loss(group, now) - loss(group, then)) / (size(group, then) - size(group, now))
 
-    for weight in chosen:  # a layer that alone misses the aim is raised whatever that costs
-        while loss(weight, chosen[weight]) > aim:
-            chosen[weight] = higher(weight)
-    room = sum(
-        _GROWTH * size(weight, precision) - size(weight, chosen[weight]) for weight in chosen
-    )
-    excess = sum(loss(weight, level) for weight, level in chosen.items()) - aim
-    lowest = [weight for weight, level in chosen.items() if level == precision]
-    for weight in sorted(lowest, key=gain_per_byte, reverse=True):
-        cost = size(weight, higher(weight)) - size(weight, precision)
-        if excess > 0 and cost <= room:
-            excess -= loss(weight, precision) - loss(weight, higher(weight))
-            room, chosen[weight] = room - cost, higher(weight)
+    for group in chosen:  # a layer that alone misses the aim is raised whatever that costs
+        while loss(group, chosen[group]) > aim:
+            chosen[group] = higher(group)
+    room = sum(_GROWTH * size(group, precision) - size(group, chosen[group]) for group in chosen)
+    excess = sum(loss(group, level) for group, level in chosen.items()) - aim
+    lowest = [group for group, level in chosen.items() if level == precision]
+    worthwhile = _STANDS_OUT * (excess + aim) / sum(size(*entry) for entry in chosen.items())
+    for group in sorted(lowest, key=gain_per_byte, reverse=True):
+        cost = size(group, higher(group)) - size(group, precision)
+        if excess > 0 and cost <= room and gain_per_byte(group) >= worthwhile:
+            excess -= loss(group, precision) - loss(group, higher(group))
+            room, chosen[group] = room - cost, higher(group)
 
-    worst = sorted(chosen, key=lambda weight: -loss(weight, chosen[weight]))[:3]
-    exceptions = {weight.name: level for weight, level in chosen.items() if level != precision}
-    if precision == "int4":
-        exceptions[head.name] = "int8"  # a 4-bit shortlist can miss the best token
+    worst = sorted(chosen, key=lambda group: -loss(group, chosen[group]))[:3]
+    raised = {group: level for group, level in chosen.items() if level != precision}
+    exceptions = {layer.weight.name: level for group, level in raised.items() for layer in group}
+    roundings = {
+        join(group).name: found.roundings[level]
+        for group, found in measured.items()
+        if (level := chosen.get(group, precision)) in found.roundings
+    }
     return Plan(
         precision,
         exceptions=dict(sorted(exceptions.items())),
         wide_tables=wide_tables(architecture),
-        importance={weight.name: found.importance for weight, found in measured.items()},
-        worst_layers=tuple(weight.name.removesuffix(".weight") for weight in worst),
+        roundings=roundings,
+        worst_layers=tuple(join(group).name for group in worst),
     )
+
+
+def exact_plan(architecture: Architecture, case: Case) -> Plan:
+    """fp32 in the fast layout, with the quantized copies that spare it work."""
+    head = architecture.head.weight
+    if math.prod(head.shape) < DRAFTED_HEAD_SIZE:  # reading weights is not what takes its time
+        return Plan()
+    draft = Plan(
+        "int8",
+        exceptions={head.name: "int4"},
+        wide_tables=frozenset([head.name, architecture.decoder.embedding.name]),  # it shares them
+        roundings=fit_draft(architecture, case),
+    )
+    vocab_size, width = head.shape
+    return Plan(draft=draft, shortlists=vocab_size > SHORTLIST and width <= WIDEST_BOUNDED_HEAD)
 
 
 def wide_tables(architecture: Architecture) -> frozenset[str]:
@@ -83,6 +104,6 @@ def wide_tables(architecture: Architecture) -> frozenset[str]:
     return frozenset(table.name for table in tables if table.load().abs().max() > FP16_LIMIT)
 
 
-def _unbounded(architecture: Architecture) -> list[Weight]:
+def _unbounded(architecture: Architecture) -> list[Group]:
     blocks = [layer.feed_forward for stack in architecture.stacks for layer in stack.layers]
-    return [block.down.weight for block in blocks if block.outgrows_fp16]
+    return [(block.down,) for block in blocks if block.outgrows_fp16]

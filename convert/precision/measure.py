@@ -5,27 +5,30 @@ the gradient of a random direction whose covariance is that of the model's own p
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from convert.emit.torch_ops import TorchOps
-from convert.network.architecture import Architecture, Linear, Weight
+from convert.network.architecture import Architecture, Linear, join
 from convert.network.standard import StandardGraphs
 from convert.parity.samples import Case
-from convert.precision.blocks import quantize, round_activations
-from convert.precision.plan import BITS, FLOAT_TYPES
+from convert.precision.plan import FLOAT_TYPES
+from convert.precision.rounding import Rounding, centred, fit
 from runtime.backends.step import pad_right
 from runtime.bundle import Precision
 
 FP16_LIMIT = 65504 / 4  # other inputs reach further than the samples do
+_WORTH_ROTATING = 5e-6  # the KL divergence that a step of conditioning must save in int8
+
+Group = tuple[Linear, ...]  # layers that read one input, and so are one product
 
 
 @dataclass
 class Measurement:
-    importance: Tensor  # the mean square of each input
+    roundings: dict[Precision, Rounding] = field(default_factory=dict)
     loss: dict[Precision, float] = field(default_factory=dict)  # KL divergence per token
 
 
@@ -34,20 +37,23 @@ def measure(
     cases: Sequence[Case],
     precisions: Sequence[Precision],
     count: Callable[[int], object],
-) -> dict[Weight, Measurement]:
-    targets, scored = map(torch.from_numpy, pad_right([case.target for case in cases]))
-    inputs = [targets, scored]
-    if architecture.encoder is not None:
-        inputs = [*map(torch.from_numpy, pad_right([case.source for case in cases])), targets]
-    found: dict[Weight, Measurement] = {}
+) -> dict[Group, Measurement]:
+    found: dict[Group, Measurement] = {}
 
-    def observe(weight: Weight, matrix: Tensor, x: Tensor, gradient: Tensor) -> None:
+    def observe(group: Group, matrix: Tensor, x: Tensor, gradient: Tensor) -> None:
         live = gradient.abs().amax(-1) > 0  # padding has no effect on the scores
-        found[weight] = _measure_layer(matrix, x[live], gradient[live], precisions)
-        count(1)
+        if group == (architecture.head,) and precisions[0] not in FLOAT_TYPES:
+            matrix = centred(matrix)
+        found[group] = _measure_layer(matrix, x[live], gradient[live], precisions)
+        count(len(group))
 
+    def product(x: Tensor, group: Group) -> Any:
+        apply: Callable[..., Tensor] = _Product.apply
+        return apply(x.requires_grad_(), group, observe)
+
+    scored = torch.from_numpy(pad_right([case.target for case in cases])[1])
     with torch.enable_grad():
-        logits = StandardGraphs(_MeasuringOps(observe), architecture).forward(*inputs)[0]
+        logits = _forward(architecture, cases, product)
         probabilities = logits.detach().softmax(-1)
         signs = torch.randint(
             2, logits.shape, generator=torch.Generator().manual_seed(0), dtype=torch.int8
@@ -58,58 +64,95 @@ def measure(
     return found
 
 
+def fit_draft(architecture: Architecture, case: Case) -> dict[str, Rounding]:
+    """For each of the decoder's products, by its name. It needs no pass back."""
+    feed_forwards = [layer.feed_forward for layer in architecture.decoder.layers]
+    attentions = [layer.self_attention for layer in architecture.decoder.layers]
+    attentions += architecture.cross_attentions
+    wanted = {layer for block in feed_forwards for layer in (block.up, block.down)}
+    wanted |= {layer for block in attentions for layer in (block.query, block.output)}
+    found: dict[str, Rounding] = {}
+
+    def product(x: Tensor, group: Group) -> Tensor:
+        layer = join(group)
+        matrix = layer.weight.load()
+        if layer is architecture.head:  # its best tokens are rescored, so it takes the quickest
+            rows = centred(matrix)
+            choices = [replace(own, block_size=128) for own in Rounding.choices("int4", rows, x[0])]
+            found[layer.name] = fit(choices, rows, x[0])
+        elif wanted.intersection(group):
+            found[layer.name] = fit(Rounding.choices("int8", matrix, x[0]), matrix, x[0])
+        return x @ matrix.T
+
+    _forward(architecture, [case], product)
+    return found
+
+
+def _forward(
+    architecture: Architecture, cases: Sequence[Case], product: Callable[[Tensor, Group], Tensor]
+) -> Any:
+    targets, mask = map(torch.from_numpy, pad_right([case.target for case in cases]))
+    inputs = [targets, mask]
+    if architecture.encoder is not None:
+        inputs = [*map(torch.from_numpy, pad_right([case.source for case in cases])), targets]
+    return StandardGraphs(_ObservedOps(product), architecture).forward(*inputs)[0]
+
+
 def _measure_layer(
     matrix: Tensor, x: Tensor, gradient: Tensor, precisions: Sequence[Precision]
 ) -> Measurement:
-    squares = x.square().sum(0)
-    measurement = Measurement(importance=squares / squares.mean().clamp(min=1e-30) + 0.1)
-    exact = x @ matrix.T
+    measurement, exact = Measurement(), x @ matrix.T
+
+    def loss_of(rough: Tensor) -> float:
+        return float(
+            ((gradient * (rough - exact)).sum(-1).square().sum() / 2).nan_to_num(torch.inf)
+        )
+
     for precision in precisions:
-        if precision in BITS:
-            blocks = quantize(matrix, BITS[precision], measurement.importance)
-            rough = round_activations(x, blocks.codes.shape[2]) @ blocks.dequantize().T
+        if dtype := FLOAT_TYPES.get(precision):
+            loss = loss_of((x.to(dtype).float() @ matrix.to(dtype).float().T).to(dtype).float())
+            if precision == "fp16" and any(
+                (v.abs() > FP16_LIMIT).any() for v in (x, exact, matrix)
+            ):
+                loss = torch.inf
         else:
-            dtype = FLOAT_TYPES[precision]
-            rough = (x.to(dtype).float() @ matrix.to(dtype).float().T).to(dtype).float()
-        loss = (gradient * (rough - exact)).sum(-1).square().sum() / 2
-        overflows = precision == "fp16" and any(
-            (values.abs() > FP16_LIMIT).any() for values in (x, exact, matrix)
-        )
-        measurement.loss[precision] = (
-            float("inf") if overflows else float(loss.nan_to_num(torch.inf))
-        )
+            choices = Rounding.choices(precision, matrix, x)
+            rounding = fit(choices, matrix, x)
+            loss = loss_of(rounding.product(x, matrix))
+            if precision == "int8" and loss > _WORTH_ROTATING and rounding is not choices[-1]:
+                # The fit goes by the usual row, but a few odd ones can cause most of the loss.
+                least = loss_of(choices[-1].product(x, matrix))
+                if least < loss - _WORTH_ROTATING:
+                    rounding, loss = choices[-1], least
+            measurement.roundings[precision] = rounding
+        measurement.loss[precision] = loss
     return measurement
 
 
-Observer = Callable[[Weight, Tensor, Tensor, Tensor], None]
+Observer = Callable[[Group, Tensor, Tensor, Tensor], None]
 
 
 class _Product(torch.autograd.Function):
     """Reads its weight again on the way back, so that only one is ever in memory."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Weight, observe: Observer) -> Tensor:
+    def forward(context: Any, x: Tensor, group: Group, observe: Observer) -> Tensor:
         context.save_for_backward(x)
-        context.weight, context.observe = weight, observe
-        return x @ weight.load().T
+        context.group, context.observe = group, observe
+        return x @ join(group).weight.load().T
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        matrix = context.weight.load()
-        context.observe(context.weight, matrix, context.saved_tensors[0], gradient)
+        matrix = join(context.group).weight.load()
+        context.observe(context.group, matrix, context.saved_tensors[0], gradient)
         return gradient @ matrix, None, None
 
 
-class _MeasuringOps(TorchOps):
-    def __init__(self, observe: Observer) -> None:
-        self._observe = observe
-
-    def embed(self, table: Weight, ids: Tensor) -> Tensor:
-        return super().embed(table, ids).requires_grad_()
+class _ObservedOps(TorchOps):
+    def __init__(self, product: Callable[[Tensor, Group], Tensor]) -> None:
+        self._product = product
 
     def linears(self, x: Tensor, layers: Sequence[Linear]) -> list[Tensor]:
-        product: Callable[..., Tensor] = _Product.apply
-        return [
-            product(x, layer.weight, self._observe) + (layer.bias.load() if layer.bias else 0)
-            for layer in layers
-        ]
+        y, bias = self._product(x, tuple(layers)), join(layers).bias
+        sizes = [layer.weight.shape[0] for layer in layers]
+        return list(torch.split(y + bias.load() if bias else y, sizes, -1))

@@ -4,11 +4,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from convert.network.architecture import Architecture, Weight
-from convert.precision.blocks import Blocks, quantize
+from convert.network.architecture import Weight
+from convert.precision.rounding import Rounding
 from runtime.bundle import Precision
 
-BITS: dict[Precision, int] = {"int8": 8, "int4": 4}
 FLOAT_TYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,
     "fp16": torch.float16,
@@ -19,13 +18,13 @@ FLOAT_TYPES: dict[Precision, torch.dtype] = {
 @dataclass(frozen=True)
 class Plan:
     precision: Precision = "fp32"
-    as_stored: bool = (
-        False  # a quantized checkpoint's integers are kept, and nothing else is made one
-    )
+    as_stored: bool = False  # a quantized checkpoint's integers are kept, and no others are made
     exceptions: dict[str, Precision] = field(default_factory=dict)  # by the name of a weight
     wide_tables: frozenset[str] = frozenset()  # those that stay in fp32
-    importance: dict[str, torch.Tensor] = field(default_factory=dict)
+    roundings: dict[str, Rounding] = field(default_factory=dict)  # by the name of a whole product
     worst_layers: tuple[str, ...] = ()  # those that lose most, to name if the gate fails
+    draft: "Plan | None" = None  # for a copy of the decoder that guesses ahead
+    shortlists: bool = False  # the CPU's step has an 8-bit head that bounds the true logits
 
     def of(self, weight: Weight) -> Precision:
         """As the weight of a linear layer."""
@@ -39,17 +38,5 @@ class Plan:
             return "fp32"
         return self.precision if self.precision in FLOAT_TYPES else "fp16"
 
-    def blocks(self, weight: Weight) -> Blocks:
-        if self.as_stored and weight.blocks is not None:
-            return weight.blocks()
-        return quantize(weight.load(), BITS[self.of(weight)], self.importance.get(weight.name))
-
     def kept_precise(self) -> dict[str, str]:
         return {name.removesuffix(".weight"): kept for name, kept in self.exceptions.items()}
-
-
-def draft_plan(architecture: Architecture) -> Plan:
-    """For the copy of an fp32 decoder that drafts. It shares the fp32 tables."""
-    head = architecture.head.weight.name
-    tables = frozenset([head, architecture.decoder.embedding.name])
-    return Plan("int8", exceptions={head: "int4"}, wide_tables=tables)

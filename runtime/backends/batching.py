@@ -10,14 +10,17 @@ _CACHE_BUDGET = 1 << 30
 _TYPICAL_OUTPUT = 64
 
 
-def room(running: Sequence[Request], waiting: Sequence[Request], slot_bytes: int) -> int:
-    """How many of `waiting` fit beside `running`, if a cached token takes `slot_bytes`."""
+def room(
+    running: Sequence[Request], waiting: Sequence[Request], slot_bytes: int, batches: int = 1
+) -> int:
+    """How many of `waiting` fit beside `running`, in one of `batches` that run side by side."""
+    most, budget = MAX_SEQUENCES // min(batches, 2), _CACHE_BUDGET // batches
     sequences = longest = 0
     for count, request in enumerate([*running, *waiting], 1):
         width = request.options.width
         sequences += width
         longest = max(longest, request.size + width * _TYPICAL_OUTPUT)
-        full = sequences > MAX_SEQUENCES or count * longest * slot_bytes > _CACHE_BUDGET
+        full = sequences > most or count * longest * slot_bytes > budget
         if full and count > max(1, len(running)):
             joining = count - 1 - len(running)
             # Reading a few inputs at once costs much less than reading each alone.

@@ -1,5 +1,6 @@
 """The fast layout's backend: three sessions over caches that stay where the graphs run."""
 
+import threading
 from collections.abc import Sequence
 from typing import cast
 
@@ -8,28 +9,35 @@ from runtime.backends.capture import Captures, CapturingRunner
 from runtime.backends.cuda import require_cuda
 from runtime.backends.device_memory import DeviceMemory
 from runtime.backends.fast_batch import FastBatch
+from runtime.backends.host_runner import HostRunner
 from runtime.backends.memory import HostMemory, Memory
-from runtime.backends.runner import HostRunner, Runner
+from runtime.backends.runner import Runner
 from runtime.backends.sessions import Cpu, Gpu, Optimize, Session, Value
 from runtime.backends.step import Array, pad_right
 from runtime.bundle import Bundle
+from runtime.embeddings import read_embeddings
 from runtime.errors import BundleError, DeviceError
 from runtime.inputs import warn
 from runtime.probe import prove
 
 _STEP = "decoder_with_past"
+# Sessions of one thread pack the weights again, and a larger model's cores seldom wait anyway.
+_LARGEST_BY_CORE = 1 << 30
 
 
 class FastBackend:
-    def __init__(self, bundle: Bundle, processor: Cpu) -> None:
+    def __init__(self, bundle: Bundle, processor: Cpu, batches: int = 1) -> None:
+        self.batches = batches  # how many run side by side
         self.network = network = bundle.manifest.network
         if network.self_cache is None or network.has_encoder != (network.cross_cache is not None):
             raise BundleError(f"The manifest of {bundle.folder} lacks the caches' shapes.")
         self.self_shape = network.self_cache
         self.device = processor.name
-        self.drafts = "draft" in bundle.manifest.graphs.get(processor.provider, {})
+        self.drafts = batches == 1 and "draft" in bundle.manifest.graphs.get(processor.provider, {})
         self._bundle = bundle
         self._processor = processor
+        if processor.provider == "cpu" and (table := bundle.manifest.embeddings):
+            processor.share(table.name, read_embeddings(bundle))
         self._sessions = {
             name: self._open(name) for name in ("encoder", "decoder_init") * network.has_encoder
         }
@@ -37,6 +45,11 @@ class FastBackend:
 
     def open(self) -> FastBatch:
         return FastBatch(self)
+
+    def by_core(self) -> list["_OneCore"]:
+        cores = self._processor.threads
+        size = sum(file.size for file in self._bundle.manifest.files.values())
+        return [_OneCore(self._bundle, cores)] * cores * (cores > 1 and size <= _LARGEST_BY_CORE)
 
     def runner(self, graph: str = _STEP) -> Runner:
         return HostRunner(self._sessions[graph], self.network.vocab_size)
@@ -62,17 +75,35 @@ class FastBackend:
         return HostMemory()
 
     def _open(self, graph: str, capture: bool = False) -> Session:
-        processor = self._processor
-        # The CPU's graphs widen any fp16 weights, which must be done once and not at every step.
-        widens = processor.provider == "cpu" and self._bundle.manifest.precision != "fp32"
-        optimize: Optimize = "constants" if widens else "none"
-        return processor.open(self._bundle.graph(processor.provider, graph), optimize, capture)
+        provider = self._processor.provider
+        path = self._bundle.graph(provider, graph)
+        return self._processor.open(path, optimization(self._bundle, provider), capture)
 
     def _encode(self, sources: Sequence[Sequence[int]]) -> Value:
         ids, mask = pad_right(sources)
-        return self._processor.call(self._sessions["encoder"], input_ids=ids, attention_mask=mask)[
-            0
-        ]
+        session = self._sessions["encoder"]
+        return self._processor.call(session, input_ids=ids, attention_mask=mask)[0]
+
+
+class _OneCore:
+    """Sessions that compute on whichever thread calls them, opened when bulk work first comes."""
+
+    device = "cpu"
+    drafts = False
+
+    def __init__(self, bundle: Bundle, cores: int) -> None:
+        self._bundle = bundle
+        self._cores = cores
+        self._lock = threading.Lock()
+        self._backend: FastBackend | None = None
+
+    def open(self) -> FastBatch:
+        with self._lock:
+            self._backend = self._backend or FastBackend(self._bundle, Cpu(1), self._cores)
+        return self._backend.open()
+
+    def by_core(self) -> list["_OneCore"]:
+        return []
 
 
 class GpuBackend(FastBackend):
@@ -102,6 +133,12 @@ class GpuBackend(FastBackend):
 
     def _prepare(self) -> Memory:
         return DeviceMemory(self._bundle, cast(Gpu, self._processor))
+
+
+def optimization(bundle: Bundle, provider: str) -> Optimize:
+    """The CPU widens fp16 weights, and CUDA rearranges bytes: once, and not at every step."""
+    reshaped = ("int8", "int4") if provider == "cuda" else ("int8", "int4", "fp16")
+    return "constants" if bundle.manifest.precision in reshaped else "none"
 
 
 def load_fast(bundle: Bundle, kind: str, device_id: int, threads: int) -> FastBackend:

@@ -46,7 +46,9 @@ class FastBatch:
         self._allocate()
 
     def room(self, waiting: Sequence[Request]) -> int:
-        return batching.room(list(self._row_of), waiting, self._own.slot_bytes)
+        return batching.room(
+            list(self._row_of), waiting, self._own.slot_bytes, self._backend.batches
+        )
 
     def admit(self, requests: Sequence[Request]) -> None:
         self._close_gaps()
@@ -174,9 +176,8 @@ class FastBatch:
             places = [place for place, node in enumerate(nodes) if node in asked]
             scored += [nodes[place] for place in places]
             row.slots.append(nodes)
-            feeds.append(Feed(row.slots, nodes, places, len(row.request.source)))
+            request = row.request
+            feeds.append(Feed(row.slots, nodes, places, len(request.source), request.best_suffices))
         window = Window(self._own, self._cross, run.start, len(run), len(run) == len(self._rows))
-        scores = runner.run(feeds, window)
-        return dict(
-            zip(scored, scores, strict=False)
-        )  # a run scores one token even if none is asked
+        # A run scores one token even if none is asked.
+        return dict(zip(scored, runner.run(feeds, window), strict=False))

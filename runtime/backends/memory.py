@@ -11,6 +11,8 @@ import numpy as np
 from runtime.backends.step import Array
 
 FLOAT_BYTES = 4
+# NumPy's huge pages are quicker to fill and read. A plain mapping takes only the slots in use.
+_LARGEST_ON_HUGE_PAGES = 256 << 20
 
 
 class BlockShape(NamedTuple):
@@ -57,9 +59,12 @@ class HostMemory:
     device_id = 0
 
     def zeros(self, shape: BlockShape) -> Block:
-        # Unlike NumPy's huge pages, a plain mapping takes memory only for the slots in use.
-        pages = mmap.mmap(-1, math.prod(shape) * FLOAT_BYTES, access=mmap.ACCESS_COPY)
-        array = np.frombuffer(pages, np.float32).reshape(shape)
+        size = math.prod(shape) * FLOAT_BYTES
+        if size <= _LARGEST_ON_HUGE_PAGES:
+            array = np.zeros(shape, np.float32)
+        else:
+            pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+            array = np.frombuffer(pages, np.float32).reshape(shape)
         return Block(shape, array.ctypes.data, array)
 
     def copy(self, source: Block, target: Block, moves: Sequence[Move]) -> None:

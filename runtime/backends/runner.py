@@ -6,12 +6,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from runtime.backends.cache import Cache
-from runtime.backends.sessions import Session
 from runtime.backends.slots import HIDDEN, Slots
-from runtime.backends.step import CANDIDATES, Array, HostTable, Scores, split_scores
+from runtime.backends.step import CANDIDATES, Array, Scores
 from runtime.request import Node
-
-_MOST_BINDINGS = 256
 
 
 class Feed(NamedTuple):
@@ -21,6 +18,7 @@ class Feed(NamedTuple):
     nodes: Sequence[Node]
     scored: Sequence[int]  # which of them need scores
     source_length: int
+    best_suffices: bool
 
 
 class Window(NamedTuple):
@@ -72,8 +70,9 @@ def step_inputs(feeds: Sequence[Feed], window: Window, width: int, slots: int) -
             distances[row, : counts[row], : len(feed.slots)] = feed.slots.distances(starts[row])
     inputs["distances"] = distances
     if window.cross is not None:
-        lengths = np.array([feed.source_length for feed in feeds] + [1] * idle)
-        inputs["source_mask"] = (np.arange(window.cross.slots) < lengths[:, None]).astype(np.int64)
+        mask = inputs["source_mask"] = np.zeros((window.rows, window.cross.slots), np.int64)
+        for row, length in enumerate([feed.source_length for feed in feeds] + [1] * idle):
+            mask[row, :length] = 1
     return inputs
 
 
@@ -98,46 +97,3 @@ class Runner(Protocol):
 
     def forget(self) -> None:
         """Let go of the caches."""
-
-
-class HostRunner:
-    """Runs the graph at the exact size of the work."""
-
-    keeps_capacity = False
-
-    def __init__(self, session: Session, vocab_size: int) -> None:
-        self._session = session
-        self._vocab_size = vocab_size
-        self._bindings: dict[tuple[int, int], Any] = {}
-        self._blocks: tuple[object, object] = (None, None)
-
-    def padded(self, width: int) -> int:
-        return width
-
-    def run(self, feeds: Sequence[Feed], window: Window) -> list[Scores]:
-        width = max(len(feed.nodes) for feed in feeds)
-        inputs = step_inputs(feeds, window, width, max(width, *(len(f.slots) for f in feeds)))
-        binding = self._binding(window)
-        for name, array in inputs.items():
-            binding.bind_cpu_input(name, array)
-        outputs: list[Array] = []
-        for name, (shape, kind) in step_outputs(len(inputs["scored"]), self._vocab_size).items():
-            outputs.append(np.empty(shape, kind))
-            binding.bind_output(name, "cpu", 0, kind, shape, outputs[-1].ctypes.data)
-        self._session.run_with_iobinding(binding)
-        ids, values, log_sum_exps, logits = outputs
-        return split_scores(ids, values, log_sum_exps, HostTable(logits))
-
-    def forget(self) -> None:
-        self._bindings, self._blocks = {}, (None, None)
-
-    def _binding(self, window: Window) -> Any:
-        if window.blocks != self._blocks:
-            self._bindings, self._blocks = {}, window.blocks
-        key = (window.first_row, window.rows)
-        if key not in self._bindings:
-            if len(self._bindings) >= _MOST_BINDINGS:
-                self._bindings.clear()
-            self._bindings[key] = self._session.io_binding()
-            window.bind(self._bindings[key])
-        return self._bindings[key]

@@ -62,17 +62,24 @@ class Cpu:
     name = "cpu"
 
     def __init__(self, threads: int) -> None:
-        self._threads = threads
+        self.threads = threads
+        self._shared: dict[str, Value] = {}
+
+    def share(self, name: str, weight: Array) -> None:
+        """Have the sessions opened from now on read this, and not each map it from the file."""
+        self._shared[name] = ort.OrtValue.ortvalue_from_numpy(weight)
 
     def open(self, graph: Path, optimize: Optimize = "none", capture: bool = False) -> Session:
         options = ort.SessionOptions()
-        options.intra_op_num_threads = self._threads
+        options.intra_op_num_threads = self.threads
         options.log_severity_level = _FATAL_ONLY
         options.graph_optimization_level = _LEVELS[optimize]
         # Sessions take turns, so idle threads spin only through the host's work between steps.
         options.add_session_config_entry("session.intra_op.spin_duration_us", "300")
         # Shapes change at every step, and a plan kept for each would only take memory.
         options.enable_mem_pattern = False
+        for name, value in self._shared.items():
+            options.add_initializer(name, value)
         try:
             session = ort.InferenceSession(
                 str(graph), options, providers=self._providers(capture), enable_fallback=0

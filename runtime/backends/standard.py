@@ -65,6 +65,9 @@ class StandardBackend:
         self.network = network
         self.device = graphs.device
 
+    def by_core(self) -> list["StandardBackend"]:
+        return []
+
     def open(self) -> "StandardBatch":
         return StandardBatch(self.graphs, self.network)
 

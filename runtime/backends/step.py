@@ -12,6 +12,7 @@ Array = NDArray[Any]
 Asks = Mapping[Request, Sequence[Node]]
 
 CANDIDATES = 64  # how many of the best tokens a step hands to the host
+SHORTLIST = 32  # how many it computes exactly, where only the best is wanted
 
 
 class Table(Protocol):
@@ -60,7 +61,7 @@ class Scores:
     ) -> None:
         self.ids = ids  # best first; no other token scores above the last
         self.values = values
-        self.log_sum_exp = log_sum_exp
+        self.log_sum_exp = log_sum_exp  # if the request's best suffices, only known to be finite
         self.table = table
         self.row = row
         # An ensemble may offer ids past the vocabulary, each standing for several tokens.
@@ -143,6 +144,9 @@ class Backend(Protocol):
         """Whether its batches can `draft`."""
 
     def open(self) -> Batch: ...
+
+    def by_core(self) -> Sequence["Backend"]:
+        """The same model for each of its threads to run alone, or nothing if that is no faster."""
 
 
 def pad_right(rows: Sequence[Sequence[int]]) -> tuple[Array, Array]:

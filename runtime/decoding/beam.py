@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from runtime.backends.step import Scores, best_indices
 from runtime.decoding.search import Ending, Path, Search
-from runtime.request import Request
+from runtime.request import Node, Request
 from runtime.text.tokenizer import Tokenizer
 
 Candidate = tuple[float, Path, int]  # its score, the beam that it extends, and its token
@@ -22,13 +22,15 @@ class BeamSearch(Search):
         length = len(self.paths[0].history) + 1
         paths: list[Path] = []
         endings = []
-        for rank, (score, path, token) in enumerate(self._candidates(scores)):
+        candidates = self._candidates(scores)
+        for rank, (score, path, token) in enumerate(candidates):
             history = (*path.history, token)
             reason = self._finish_reason(history)
             if reason is None:
                 node = self.request.tree.child(path.node, token)
                 paths.append(Path(node, history, score, len(paths)))
                 if len(paths) == self._beams:
+                    self.rivals = self._rivals(candidates[rank + 1 :], score - self._doubt)
                     break
             elif rank < self._beams:
                 endings.append(Ending(self._penalised(score, length), history, reason))
@@ -55,6 +57,10 @@ class BeamSearch(Search):
             order = sorted(range(len(keys)), key=keys.__getitem__, reverse=True)
             candidates = [candidates[index] for index in order[:count]]
         return sorted(candidates, key=lambda candidate: -candidate[0])[:count]
+
+    def _rivals(self, passed_over: Sequence[Candidate], least: float) -> list[Node]:
+        child = self.request.tree.child
+        return [child(path.node, token) for score, path, token in passed_over if score > least]
 
     def _can_improve(self, best_score: float, length: int) -> bool:
         options = self._options

@@ -13,17 +13,16 @@ from runtime.decoding.search import Search
 from runtime.request import Node, Request
 
 MOST_SEQUENCES = 8  # with more, a step is bound by arithmetic, which drafting only adds to
-_MOST_STEPS = 16
 _MOST_NODES = 32
-_RETRY_AFTER = 256  # steps on one side, before the other is timed again
-_MEMORY = 0.9  # how much of an average survives each new sample
+_DOUBT = 0.1  # how far off a drafted log-probability may well be
+_FIRST_RETRY, _LAST_RETRY = 8, 256  # steps on one side, before the other is timed again
 
 
 def guess(
     batch: DraftingBatch, searches: Sequence[Search], steps: int
 ) -> tuple[dict[Request, list[Node]], int]:
     """The nodes that the searches would ask for if the draft were right, and the steps drafted."""
-    forks = [search.fork() for search in searches]
+    forks = [search.fork(_DOUBT) for search in searches]
     nodes = {fork.request: dict.fromkeys(fork.asks()) for fork in forks}
     done = 0
     while forks and done < steps:
@@ -35,8 +34,9 @@ def guess(
         for fork in forks:
             scores = dict(zip(asks[fork.request], drafted[fork.request], strict=True))
             fork.advance([scores[node] for node in fork.asks()])
-            nodes[fork.request].update(dict.fromkeys(fork.asks()))
-        forks = [fork for fork in forks if fork.paths]
+            nodes[fork.request].update(dict.fromkeys(fork.asks() + fork.rivals))
+        # After a close call, both sides are checked and nothing is built on either.
+        forks = [fork for fork in forks if fork.paths and not fork.rivals]
     return {request: list(asked) for request, asked in nodes.items()}, done
 
 
@@ -44,10 +44,18 @@ def guess(
 class _Average:
     total: float = 0.0
     weight: float = 0.0
+    memory: float = 0.9  # how much of it survives each new sample
 
     def add(self, total: float, weight: float = 1.0) -> None:
-        self.total = _MEMORY * self.total + total
-        self.weight = _MEMORY * self.weight + weight
+        self.total = self.memory * self.total + total
+        self.weight = self.memory * self.weight + weight
+
+    def add_time(self, seconds: float, weight: float = 1.0) -> None:
+        """Cold memory and busy neighbours only ever add time, so a quick sample outweighs all."""
+        if not self.weight or seconds < 0.7 * weight * self.value:
+            self.total, self.weight = seconds, weight
+        else:
+            self.add(min(seconds, 1.5 * weight * self.value), weight)
 
     @property
     def value(self) -> float:
@@ -58,32 +66,29 @@ class Planner:
     """How far to draft for one kind of work, from the times and the luck seen so far."""
 
     def __init__(self, sequences: int) -> None:
-        self._most = min(_MOST_STEPS, max(1, _MOST_NODES // sequences - 1))
+        self._most = max(1, _MOST_NODES // sequences - 1)
         self._plain = _Average()  # seconds for a step with no draft
         self._draft = _Average()  # seconds for a drafted step
         self._extra = _Average()  # what each drafted step adds to the exact one
-        self._right = _Average(
-            19, 20
-        )  # the share of drafted steps that the exact model agrees with
+        self._right = _Average(39, 40, 0.97)  # the share of drafted steps that prove right
         self._plain_steps = 0
         self._streak = 0  # steps since the last change between drafting and not
+        self._patience = _FIRST_RETRY
         self._drafting = False
 
     def steps(self) -> int:
-        if self._plain_steps < 3:
+        if self._plain_steps < 2:
             return 0
+        trial = min(4, self._most)
         if not self._draft.weight:
-            return min(4, self._most)
-        best = max(range(self._most + 1), key=self._speed)
-        if self._streak >= _RETRY_AFTER:
-            return 0 if self._drafting else min(4, self._most)
-        return best
+            return trial
+        if self._streak >= (_LAST_RETRY if self._drafting else self._patience):
+            self._patience = min(2 * self._patience, _LAST_RETRY)
+            return 0 if self._drafting else trial
+        return max(range(self._most + 1), key=self._speed)
 
     def record_plain(self, seconds: float) -> None:
-        if self._plain_steps < 3:  # first steps touch cold memory, so keep the quickest
-            self._plain = _Average(min(seconds, self._plain.total or seconds), 1)
-        else:
-            self._plain.add(min(seconds, 2 * self._plain.value))
+        self._plain.add_time(seconds)
         self._plain_steps += 1
         self._count(drafting=False, steps=1)
 
@@ -95,8 +100,9 @@ class Planner:
         outcomes: Sequence[tuple[int, bool]],
     ) -> None:
         """`outcomes` has each search's steps taken, and whether it stopped at a wrong guess."""
-        self._draft.add(draft_seconds, steps)
-        self._extra.add(max(0.0, exact_seconds - self._plain.value), steps)
+        self._draft.add_time(draft_seconds, steps)
+        extra = min(exact_seconds - self._plain.value, steps * self._plain.value)
+        self._extra.add(max(0.0, extra), steps)
         right = sum(taken - 1 for taken, _ in outcomes)
         self._right.add(right, right + sum(wrong for _, wrong in outcomes))
         self._count(drafting=True, steps=steps)

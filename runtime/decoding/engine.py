@@ -1,116 +1,72 @@
-"""One thread per model runs the decoding loop, so that concurrent calls share its steps."""
+"""Which thread decodes a call: the model's own, or in bulk one for each core."""
 
 import os
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from operator import itemgetter
 
 from runtime import limits
 from runtime.backends.step import Backend
-from runtime.decoding.loop import Job, Loop
-from runtime.errors import DeviceError, InputError, TercetError, brief
+from runtime.decoding.loop import Job
+from runtime.decoding.worker import CLOSED, Worker
+from runtime.errors import InputError, TercetError
 
-_OFFERED = 128  # how many waiting jobs the batch may choose from
+_SEQUENCES_PER_CORE = 32  # with fewer, reading the weights for each core costs more than it saves
 
 
 class Engine:
+    """Cores that share a step wait for each other and for the host; with a batch each, not."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend: Backend | None = backend
-        self._loop: Loop | None = None
         self._process = os.getpid()
-        self._worker = ThreadPoolExecutor(1, "tercet")
-        self._worker_id: int | None = None
         self._lock = threading.Lock()
-        self._arrived: list[tuple[int, Job]] = []  # with its turn; guarded by the lock
-        self._waiting: list[tuple[int, Job]] = []  # the worker's own, in order of turn
-        self._turn = 0
-        self._busy = False
+        self._main = Worker(backend)
+        self._crew = [Worker(part) for part in backend.by_core()]
 
     @property
     def backend(self) -> Backend:
         if os.getpid() != self._process:
             raise TercetError("This model was loaded before a fork. Load it again in the child.")
         if self._backend is None:
-            raise TercetError("This model is closed. Load it again to use it.")
+            raise TercetError(CLOSED)
         return self._backend
 
+    @property
+    def is_idle(self) -> bool:
+        return not any(worker.busy for worker in (self._main, *self._crew))
+
     def submit(self, jobs: Sequence[Job]) -> None:
-        """Queue one call's jobs. Calls take turns, so that a long one holds no short one up."""
+        """Queue one call's jobs."""
         _ = self.backend  # before the lock, which a fork may have copied while it was held
-        if threading.get_ident() == self._worker_id:
+        if self._main.is_this_thread():
             raise TercetError("A logits_processor cannot call the model that is running it.")
         # Like lengths waste least padding, and the short ones leave the batch full to the end.
         ordered = sorted(jobs, key=lambda job: -job.request.size)
         with self._lock:
             _ = self.backend
-            if len(self._arrived) + len(self._waiting) + len(jobs) > limits.MAX_QUEUED_INPUTS:
+            held = sum(worker.unfinished for worker in (self._main, *self._crew))
+            if held + len(jobs) > limits.MAX_QUEUED_INPUTS:
                 raise InputError(
                     f"More than {limits.MAX_QUEUED_INPUTS:,} inputs would be waiting. Try later."
                 )
-            self._arrived += enumerate(ordered, self._turn)
-            if not self._busy:
-                self._worker.submit(self._work)
-                self._busy = True
+            workers = sorted(self._workers_for(jobs), key=lambda worker: worker.unfinished)
+            for index, worker in enumerate(workers[: len(jobs)]):
+                worker.submit(ordered[index :: len(workers)])
 
     def close(self) -> None:
         """Fail the calls in progress, and let go of the backend and the caches."""
         if os.getpid() == self._process:
             with self._lock:
                 self._backend = None
-            self._worker.shutdown(wait=threading.get_ident() != self._worker_id)
-            self._loop = None
+            for worker in (self._main, *self._crew):
+                worker.close()
 
-    def _work(self) -> None:
-        self._worker_id = threading.get_ident()
-        offered_at = -1  # how many were running when the batch last turned jobs away
-        while True:
-            with self._lock:
-                arrived, self._arrived = self._arrived, []
-                if not (arrived or self._waiting or (self._loop and self._loop.running)):
-                    self._busy = False
-                    return
-            if arrived:
-                self._waiting = sorted(self._waiting + arrived, key=itemgetter(0))
-            joining: list[Job] = []
-            try:
-                backend = self.backend
-                loop = self._loop = self._loop or Loop(backend)
-                if self._waiting and (arrived or len(loop.running) != offered_at):
-                    joining = self._take(loop)
-                    if joining:
-                        loop.admit(joining)
-                    offered_at = len(loop.running) or -1
-                    joining = []
-                loop.step()
-            except BaseException as error:  # no caller may be left waiting
-                self._abandon(joining, error)
-
-    def _take(self, loop: Loop) -> list[Job]:
-        offered = [entry for entry in self._waiting[:_OFFERED] if not entry[1].future.done()]
-        count = loop.batch.room([job.request for _, job in offered]) if offered else 0
-        self._waiting[:_OFFERED] = offered[count:]
-        if count:
-            self._turn = offered[count - 1][0]
-        return [job for _, job in offered[:count]]
-
-    def _abandon(self, joining: list[Job], error: BaseException) -> None:
-        """A step failed: drop the caches that it may have half written, and fail their jobs."""
-        jobs = [*joining, *(self._loop.running if self._loop else ())]
-        self._loop = None
-        if not jobs or self._backend is None:
-            jobs += [job for _, job in self._waiting]
-            self._waiting = []
-        if _is_out_of_memory(error):
-            error = DeviceError(
-                "The device ran out of memory. The model is still usable: try shorter inputs, "
-                f"fewer beams or a lower precision. ({brief(error)})"
-            )
-        for job in jobs:
-            job.fail(error)
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    # ONNX Runtime and torch report it as a runtime error that only its text tells apart.
-    signs = ("out of memory", "failed to allocate", "cannot allocate", "bad_alloc", "alloc_failed")
-    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
+    def _workers_for(self, jobs: Sequence[Job]) -> list[Worker]:
+        # A caller's code runs on one thread only. Otherwise whoever has the cores keeps them.
+        if not self._crew or any(job.request.options.processors for job in jobs):
+            return [self._main]
+        if any(worker.unfinished for worker in self._crew):
+            return self._crew
+        sequences = sum(job.request.options.width for job in jobs)
+        is_bulk = min(sequences // _SEQUENCES_PER_CORE, len(jobs) // 4) >= len(self._crew)
+        return self._crew if is_bulk and not self._main.unfinished else [self._main]

@@ -20,12 +20,10 @@ class GreedySearch(Search):
 
     def advance(self, scores: Sequence[Scores]) -> None:
         # A phrase can be banned only once it is spelt out, so others must be at hand.
-        count = CANDIDATES if scores[0].phrases else 1
-        paths, self.paths = (
-            list(zip(self.paths, scores, self._choices(scores, count), strict=True)),
-            [],
-        )
-        for path, raw, choices in paths:
+        count = CANDIDATES if scores[0].phrases else 2 if self._doubt else 1
+        steps = list(zip(self.paths, scores, self._choices(scores, count), strict=True))
+        self.paths, self.rivals = [], []
+        for path, raw, choices in steps:
             ids, values = (
                 self._without_banned_phrases(choices, path, raw) if raw.phrases else choices
             )
@@ -33,11 +31,15 @@ class GreedySearch(Search):
                 continue
             best = 0
             if self._sampler is not None:
-                best = int(
-                    (values + self._sampler.noise(ids, len(path.history), path.lane)).argmax()
-                )
+                values = values + self._sampler.noise(ids, len(path.history), path.lane)
+                best = int(values.argmax())
             choice = int(ids[best])
-            gain = raw.log_prob(choice)  # minus infinity if an option forced a token with no chance
+            if self._doubt:
+                close = ids[values > values[best] - self._doubt].tolist()
+                child = self.request.tree.child
+                self.rivals += [child(path.node, token) for token in close[:3] if token != choice]
+            # It is minus infinity if an option forced a token that had no chance.
+            gain = 0 if self.request.best_suffices else raw.log_prob(choice)
             tokens = raw.phrases.get(choice, (choice,)) if raw.phrases else (choice,)
             self._extend(path, tokens, path.score + (gain if isfinite(gain) else 0))
 

@@ -68,6 +68,8 @@ class Search(ABC):
         node = request.tree.chain(request.prompt)[-1]
         self.paths = [Path(node, tuple(request.prompt), 0.0, lane) for lane in range(lanes)]
         self.endings: list[Ending] = []
+        self.rivals: list[Node] = []  # for a fork: those that its last step only just passed over
+        self._doubt = 0.0
 
     def asks(self) -> list[Node]:
         return [path.node for path in self.paths]
@@ -83,8 +85,11 @@ class Search(ABC):
         )
         return started and not self.request.options.processors
 
-    def fork(self) -> Self:
-        return copy.copy(self)
+    def fork(self, doubt: float) -> Self:
+        """A copy to advance on scores that may be off by `doubt`."""
+        fork = copy.copy(self)
+        fork._doubt = doubt
+        return fork
 
     def result(self) -> list[Hypothesis]:
         if not self.endings:

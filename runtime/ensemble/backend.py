@@ -21,6 +21,9 @@ class EnsembleBackend:
     def open(self) -> "EnsembleBatch":
         return EnsembleBatch(self._members, self._method)
 
+    def by_core(self) -> list["EnsembleBackend"]:
+        return []
+
 
 class EnsembleBatch:
     def __init__(self, members: Sequence[Member], method: Method) -> None:

@@ -34,7 +34,8 @@ def run_job(
         raise InputError("The output was begun with another input. Choose another --output.")
     header = "" if progress.size else source.header()
     for block in _blocks(records, block_records):
-        found = iter(model.search_each([x.item for x in block if x.item is not None], **options))
+        items = [record.item for record in block if record.item is not None]
+        found = iter(model.search_each(items, scored=False, **options))
         outcomes = [record.error if record.item is None else next(found) for record in block]
         rows = [header]
         for record, outcome in zip(block, outcomes, strict=True):

@@ -8,21 +8,29 @@ import numpy as np
 import onnxruntime
 
 from runtime.backends import fast
-from runtime.backends.sessions import CUDA_PROVIDER, Gpu
+from runtime.backends.sessions import _LEVELS, CUDA_PROVIDER, Gpu
 from runtime.backends.step import Share
 from runtime.bundle import Bundle
 from runtime.decoding.options import Options
 from runtime.request import Request
 
 
-def nodes_left_on_the_cpu(path):
+def nodes_out_of_place(bundle, name):
+    """Those left on the CPU, and any that rearranges weights at every run."""
+    path = bundle.graph("cuda", name)
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.graph_optimization_level = _LEVELS[fast.optimization(bundle, "cuda")]
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(path, options, [CUDA_PROVIDER], enable_fallback=0)
-    parts = [x for x in session.get_provider_graph_assignment_info() if x.ep_name != CUDA_PROVIDER]
-    return sorted({node.op_type for part in parts for node in part.get_nodes()})
+    return sorted(
+        {
+            node.op_type
+            for part in session.get_provider_graph_assignment_info()
+            for node in part.get_nodes()
+            if part.ep_name != CUDA_PROVIDER or node.op_type in ("BitwiseXor", "Expand")
+        }
+    )
 
 
 def take_steps(bundle):
@@ -48,5 +56,5 @@ if __name__ == "__main__":
     for folder in sys.argv[1:]:
         bundle = Bundle.open(folder)
         graphs = bundle.manifest.graphs["cuda"]
-        left = {name: nodes_left_on_the_cpu(bundle.graph("cuda", name)) for name in graphs}
+        left = {name: nodes_out_of_place(bundle, name) for name in graphs}
         print(json.dumps({"left": left, "capturing": take_steps(bundle)}), file=sys.stderr)

@@ -1,0 +1,46 @@
+"""Changes to a layer's inputs that its weights undo, so that outliers do not set the scale."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+# Hadamard's matrix, which is its own inverse, spreads each input evenly over its 32 neighbours.
+ROTATION = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 5) / 32**0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Conditioning:
+    """Smoothing evens out channels that are always large, and rotation those that spike."""
+
+    smoothing: Tensor | None = None  # a factor for each input
+    rotated: bool = False
+
+    @classmethod
+    def choices(cls, weight: Tensor, x: Tensor) -> list[Conditioning]:
+        """For a layer that reads rows like `x`, the cheapest first."""
+        # The floors keep a channel that the samples left quiet from being blown up.
+        smoothing = (_reach(weight, floor=0.05) / _reach(x, floor=0.55)).sqrt()
+        can_rotate = weight.shape[1] % len(ROTATION) == 0
+        return [cls(), cls(smoothing), *[cls(smoothing, rotated=True)] * can_rotate]
+
+    def inputs(self, x: Tensor) -> Tensor:
+        return self._rotate(x if self.smoothing is None else x * self.smoothing)
+
+    def weights(self, weight: Tensor) -> Tensor:
+        return self._rotate(weight if self.smoothing is None else weight / self.smoothing)
+
+    def _rotate(self, rows: Tensor) -> Tensor:
+        if not self.rotated:
+            return rows
+        return torch.mm(rows.reshape(-1, len(ROTATION)), ROTATION).reshape(rows.shape)
+
+
+def _reach(rows: Tensor, floor: float) -> Tensor:
+    """How large each column gets beside the rest of its row, by a mean that favours peaks."""
+    shares = rows.square() / rows.square().mean(1, keepdim=True).clamp_(min=1e-30)
+    squares = shares.square_().mean(0).sqrt_()
+    return (squares + floor**2 * squares.mean()).clamp_(min=1e-12).sqrt_()

@@ -1,0 +1,63 @@
+"""How one product is quantized, as fitted to the inputs that it was seen to read."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from convert.precision.blocks import PREFERRED_BLOCK, Blocks, quantize_blocks
+from convert.precision.channels import Channels, quantize_channels
+from convert.precision.conditioning import Conditioning
+from runtime.bundle import Precision
+
+_SAMPLED_OUTPUTS = 256
+_WORTH = (0.8, 0.5)  # the share of the squared error that smoothing, then rotation, may leave
+
+
+@dataclass(frozen=True, eq=False)
+class Rounding:
+    precision: Precision  # int8 or int4
+    conditioning: Conditioning = field(default_factory=Conditioning)
+    importance: Tensor | None = None  # for 4 bits: the mean square of each conditioned input
+    block_size: int = PREFERRED_BLOCK  # for 4 bits, at most
+
+    @classmethod
+    def choices(cls, precision: Precision, weight: Tensor, x: Tensor) -> list["Rounding"]:
+        """For a layer that reads rows like `x`, the quickest to run first."""
+        found = []
+        for conditioning in Conditioning.choices(_sample(weight), x):
+            squares = conditioning.inputs(x).square().sum(0)
+            found.append(
+                cls(precision, conditioning, squares / squares.mean().clamp(min=1e-30) + 0.1)
+            )
+        return found
+
+    def quantize(self, weight: Tensor) -> Blocks | Channels:
+        weight = self.conditioning.weights(weight)
+        if self.precision == "int8":
+            return quantize_channels(weight)
+        return quantize_blocks(weight, self.importance, self.block_size)
+
+    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        """What the CPU's kernels would make of `x @ weight.T`."""
+        return self.quantize(weight).product(self.conditioning.inputs(x))
+
+
+def fit(choices: list[Rounding], weight: Tensor, x: Tensor) -> Rounding:
+    """Each step of conditioning costs time, so it must earn its place."""
+    sample = _sample(weight)
+    exact = x @ sample.T
+    sizes = exact.square().sum(1).clamp_(min=1e-30)
+    errors = [((own.product(x, sample) - exact).square().sum(1) / sizes).mean() for own in choices]
+    best = 0
+    for index, worth in enumerate(_WORTH[: len(choices) - 1], 1):
+        best = index if errors[index] < worth * errors[best] else best
+    return choices[best]
+
+
+def centred(head: Tensor) -> Tensor:
+    """What all tokens' rows share changes no probability, and would only use up the bits."""
+    return head - head.mean(0)
+
+
+def _sample(weight: Tensor) -> Tensor:
+    return weight[:: -(-len(weight) // _SAMPLED_OUTPUTS)]
