@@ -51,7 +51,7 @@ def with_shortcuts(tmp_path_factory):
     def make(kind):
         folder = tmp_path_factory.mktemp("shortcuts") / kind
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(choose, "DRAFTED_HEAD_SIZE", 0)
+            patch.setattr(choose, "LARGE_HEAD", 0)
             return Subject.converted(*models.build(kind, folder), folder)
 
     return make

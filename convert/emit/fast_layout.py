@@ -20,11 +20,11 @@ from convert.emit.helper_graphs import HELPERS
 from convert.emit.products import table_key
 from convert.emit.providers import CpuOps, CudaOps
 from convert.emit.scores import output_scores
-from convert.emit.shortlist import output_shortlist
+from convert.emit.shortlists import output_scores_or_shortlist
 from convert.emit.weight_file import WEIGHTS_FILE, WeightFile
 from convert.network import transformer
 from convert.network.architecture import Architecture, Attention
-from convert.network.biases import Biases, padding_bias
+from convert.network.biases import Biases
 from convert.precision.plan import Plan
 from runtime.backends.cache import cache_names
 from runtime.bundle import CacheShape
@@ -110,7 +110,7 @@ def _step(ops: FusedOps, architecture: Architecture) -> None:
     past = _cache_inputs(graph, "past", own, "capacity")
     source = None
     if cross is not None:
-        bias = padding_bias(ops, graph.input("source_mask", np.int64, ["batch", "source"]), ids)
+        bias = ops.source_bias(graph.input("source_mask", np.int64, ["batch", "source"]), ids)
         source = transformer.Source(_cache_inputs(graph, "cross", cross, "source"), bias)
     biases, present = Biases(ops, append.distances, causal=True), []
 
@@ -131,8 +131,9 @@ def _step(ops: FusedOps, architecture: Architecture) -> None:
     hidden = transformer.run_stack(ops, stack, ids, positions, attend, source, select)
     hidden = transformer.scaled(ops, ops.reshape(hidden, [-1, width]), architecture.output_scale)
     if isinstance(ops, CpuOps) and ops.plan.shortlists:
-        hidden = output_shortlist(ops, head, hidden)
-    output_scores(ops, head, hidden)
+        output_scores_or_shortlist(ops, head, hidden)
+    else:
+        output_scores(ops, head, hidden)
     for name, plane in zip(cache_names("present", own.layers), present, strict=True):
         graph.output(name, plane, np.float32, _axes(own, "capacity"))
 

@@ -11,6 +11,7 @@ from convert.emit.integer_products import StoredBlocks, StoredChannels
 from convert.emit.onnx_ops import OnnxOps
 from convert.emit.products import float_product, look_up
 from convert.network.architecture import Activation, Attention, Linear, Norm, Weight, join
+from convert.network.biases import padding_bias
 from convert.precision.blocks import Blocks, stack
 from convert.precision.conditioning import ROTATION, Conditioning
 from convert.precision.plan import FLOAT_TYPES, Plan
@@ -109,6 +110,10 @@ class FusedOps(OnnxOps, ABC):
         query = self.heads_first(query, attention.heads)
         mixed = self.graph.op("Attention", query, key, value, bias, scale=float(attention.scale))
         return self.tokens_first(mixed)
+
+    def source_bias(self, mask: str, ids: str) -> str:
+        """What hides a source's padding from the decoder's `ids`."""
+        return padding_bias(self, mask, ids)
 
     def attend_cached(self, step: CachedAttention) -> list[str]:
         """Append the keys and values, and attend. Gives the result, then the cache's two planes."""

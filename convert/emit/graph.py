@@ -13,6 +13,7 @@ from convert.emit.weight_file import WeightFile
 from runtime.version import __version__
 
 Axes = Sequence[int | str]
+Branch = Callable[[], Sequence[str]]
 
 MICROSOFT = "com.microsoft"
 
@@ -22,6 +23,7 @@ class Graph:
         self.weights = weights
         self._opset = opset
         self._nodes: list[onnx.NodeProto] = []
+        self._makers: dict[str, onnx.NodeProto] = {}
         self._inputs: list[onnx.ValueInfoProto] = []
         self._outputs: list[onnx.ValueInfoProto] = []
         self._initializers: dict[str, onnx.TensorProto] = {}
@@ -45,22 +47,28 @@ class Graph:
         self, kind: str, inputs: Sequence[str], count: int, domain: str = "", **attributes: Any
     ) -> list[str]:
         """A node with `count` outputs. An input of "" is left out."""
-        name = f"{kind}_{len(self._nodes)}"
+        name = f"{kind}_{len(self._makers)}"
         outputs = [f"{name}.{index}" for index in range(count)]
         self._nodes.append(
             helper.make_node(kind, inputs, outputs, name, None, domain, **attributes)
         )
+        self._makers |= dict.fromkeys(outputs, self._nodes[-1])
         return outputs
 
-    def input_to(self, kind: str, value: str) -> str | None:
-        """If a node of this kind made `value`, its first input."""
-        maker, _, index = value.partition(".")[0].rpartition("_")
-        return self._nodes[int(index)].input[0] if maker == kind else None
+    def either(self, condition: str, then: Branch, otherwise: Branch) -> list[str]:
+        """The values of one of two branches. The other's nodes do not run."""
+        branches = {"then_branch": self._branch(then), "else_branch": self._branch(otherwise)}
+        return self.ops("If", [condition], len(branches["then_branch"].output), "", **branches)
+
+    def inputs_to(self, kind: str, value: str) -> Sequence[str]:
+        """Those of the node that made `value`, if it is of this kind; otherwise none."""
+        maker = self._makers.get(value)
+        return list(maker.input) if maker is not None and maker.op_type == kind else []
 
     def literal(self, value: Any, dtype: type = np.int64) -> str:
         """A small constant, kept in the graph itself."""
         array: np.ndarray = np.array(value, dtype)
-        name = f"{array.dtype}:{array.tolist()}"
+        name = f"{array.dtype}:{array.tolist() if array.size else array.shape}"
         self._initializers.setdefault(name, onnx.numpy_helper.from_array(array, name))
         return name
 
@@ -74,8 +82,11 @@ class Graph:
         return key + alias
 
     def save(self, path: Path) -> None:
-        nodes = self._live_nodes()
-        used = {name for node in nodes for name in node.input}
+        for node in self._nodes:
+            for names in (node.input, node.output):
+                names[:] = [self._renamed.get(name, name) for name in names]
+        nodes = _live(self._nodes, [output.name for output in self._outputs])
+        used = {name for node in nodes for name in _reads(node)}
         initializers = [tensor for name, tensor in self._initializers.items() if name in used]
         graph = helper.make_graph(nodes, path.stem, self._inputs, self._outputs, initializers)
         opsets = [helper.make_opsetid("", self._opset)]
@@ -83,22 +94,35 @@ class Graph:
             graph,
             ir_version=helper.find_min_ir_version_for(opsets),
             opset_imports=opsets
-            + [helper.make_opsetid(MICROSOFT, 1)] * any(node.domain for node in nodes),
+            + [helper.make_opsetid(MICROSOFT, 1)] * any(x.domain for x in self._makers.values()),
             producer_name="tercet",
             producer_version=__version__,
         )
         path.write_bytes(model.SerializeToString())
 
-    def _live_nodes(self) -> list[onnx.NodeProto]:
-        """The nodes that some output depends on, with the outputs under their public names."""
-        needed, live = {output.name for output in self._outputs}, []
-        for node in reversed(self._nodes):
-            for names in (node.input, node.output):
-                names[:] = [self._renamed.get(name, name) for name in names]
-            if needed.intersection(node.output):
-                needed.update(node.input)
-                live.append(node)
-        return live[::-1]
+    def _branch(self, build: Branch) -> onnx.GraphProto:
+        outer, self._nodes = self._nodes, []
+        values = list(build())
+        made = {name for node in self._nodes for name in node.output}
+        values = [name if name in made else self.op("Identity", name) for name in values]
+        nodes, self._nodes = _live(self._nodes, values), outer
+        outputs = [helper.make_empty_tensor_value_info(name) for name in values]
+        return helper.make_graph(nodes, values[0], [], outputs)
+
+
+def _live(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.NodeProto]:
+    """Those that some output depends on."""
+    needed, live = set(outputs), []
+    for node in reversed(nodes):
+        if needed.intersection(node.output):
+            needed.update(_reads(node))
+            live.append(node)
+    return live[::-1]
+
+
+def _reads(node: onnx.NodeProto) -> list[str]:
+    inner = (inner for attribute in node.attribute for inner in attribute.g.node)
+    return [*node.input, *(name for other in inner for name in _reads(other))]
 
 
 def _describe(name: str, dtype: type, axes: Axes) -> onnx.ValueInfoProto:

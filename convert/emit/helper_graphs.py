@@ -4,7 +4,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from convert.emit.graph import Graph
-from convert.emit.scores import output_ranking, top_candidates
+from convert.emit.scores import output_ranking, ranking, top_candidates
 from runtime.backends.step import CANDIDATES
 
 
@@ -43,7 +43,7 @@ def rank(graph: Graph) -> None:
     logits = op("Where", graph.input("is_mean", np.bool_, []), op("Log", total), total)
     count = op("Min", op("Shape", total, start=1), graph.literal([CANDIDATES]))
     values, ids = top_candidates(graph, logits, count)
-    output_ranking(graph, logits, values, ids, "candidates", "vocabulary")
+    output_ranking(graph, ranking(graph, logits, values, ids), "candidates", "vocabulary")
 
 
 HELPERS = (zeros, move, mix, rank)

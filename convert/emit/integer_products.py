@@ -60,9 +60,9 @@ class StoredChannels(NamedTuple):
     def product_of_bytes(self, graph: Graph, x: str) -> str:
         """Each row of `x` is rounded with a scale of its own, so no row depends on another."""
         op, last_axis = graph.op, graph.literal([-1])
-        if (unrectified := graph.input_to("Relu", x)) is not None:
+        if unrectified := graph.inputs_to("Relu", x):
             # It needs no sign, and rounding to unsigned bytes does the rectifying.
-            x, levels, zero = unrectified, 255, 0
+            x, levels, zero = unrectified[0], 255, 0
             peaks = op("Relu", op("ReduceMax", x, last_axis))
         else:
             peaks, levels, zero = op("ReduceMax", op("Abs", x), last_axis), 127, MIDDLE

@@ -1,52 +1,105 @@
 """Where the CPU's graphs and CUDA's differ: attention, and products of bytes."""
 
+from typing import Any, NamedTuple
+
 from onnx import TensorProto
 
-from convert.emit.fused_ops import CachedAttention, FusedOps, cached_head_size
-from convert.emit.graph import MICROSOFT
+from convert.emit.fused_ops import Append, CachedAttention, FusedOps, Storage, cached_head_size
+from convert.emit.graph import MICROSOFT, Graph
 from convert.emit.integer_products import StoredChannels
 from convert.network.architecture import Attention
 from convert.network.transformer import scaled
+
+
+class _Source(NamedTuple):
+    is_one_token: str
+    last_slots: str
+    slots: str
 
 
 class CpuOps(FusedOps):
     """GroupQueryAttention costs by the slots in use, where Attention costs by the capacity."""
 
     has_fp16 = False
-    _lengths: list[str] | None = None
+
+    def __init__(self, graph: Graph, storage: Storage) -> None:
+        super().__init__(graph, storage)
+        self._sources: dict[str, _Source] = {}  # by their bias
+        self._lengths: list[str] = []
+        self._angles: list[str] = []
+
+    def source_bias(self, mask: str, ids: str) -> str:
+        op, bias = self.graph.op, super().source_bias(mask, ids)
+        lengths = op("ReduceSum", mask, self.graph.literal([1]), keepdims=0)
+        is_one_token = op("Equal", self.length(ids, 1), self.graph.literal(1))
+        last_slots, slots = self._as_int32(self.add(lengths, -1), self.length(mask, 1))
+        self._sources[bias] = _Source(is_one_token, last_slots, slots)
+        return bias
 
     def attend(self, query: str, key: str, value: str, bias: str, attention: Attention) -> str:
-        if attention.kv_heads != attention.heads:
+        graph, heads, source = self.graph, attention.heads, self._sources.get(bias)
+        if attention.kv_heads != heads:
             return super().attend(query, key, value, bias, attention)
-        # The kernel for a single token is used only with a scale of one.
-        inputs = scaled(self, query, attention.scale), key, value, "", "", bias
-        return self.graph.op(
-            "MultiHeadAttention", *inputs, domain=MICROSOFT, num_heads=attention.heads, scale=1.0
-        )
+        query = scaled(self, query, attention.scale)  # one token's kernel needs a scale of one
+        settings: dict[str, Any] = {"domain": MICROSOFT, "num_heads": heads, "scale": 1.0}
+
+        def masked() -> list[str]:
+            return [graph.op("MultiHeadAttention", query, key, value, "", "", bias, **settings)]
+
+        if source is None or cached_head_size(attention) != attention.head_size:
+            return masked()[0]
+
+        def by_length() -> list[str]:
+            """Short sources do not pay for a long one's padding. It takes one token in a row."""
+            nothing = graph.op("Slice", query, *map(graph.literal, ([0], [0], [1])))
+            inputs = query, nothing, nothing, key, value, source.last_slots, source.slots
+            return [
+                graph.op("GroupQueryAttention", *inputs, causal=0, kv_num_heads=heads, **settings)
+            ]
+
+        return graph.either(source.is_one_token, by_length, masked)[0]
 
     def _times_channels(self, x: str, channels: StoredChannels) -> str:
         return channels.product_of_bytes(self.graph, x)
 
     def _append_and_attend(self, step: CachedAttention) -> list[str]:
-        append, attention = step.append, step.attention
-        if self._lengths is None:
+        append, attention, graph = step.append, step.attention, self.graph
+        if not self._lengths:
             last_slots = self.add(self.add(append.past_lengths, append.new_lengths), -1)
-            self._lengths = [
-                self.graph.op("Cast", length, to=TensorProto.INT32)
-                for length in (last_slots, self.length(append.distances, 2), append.new_lengths)
-            ]
+            slots = self.length(append.distances, 2)
+            self._lengths = self._as_int32(last_slots, slots, append.new_lengths)
         last, total, new = self._lengths
-        joined, *others = {self.graph.input_to("Split", part) for part in step[:3]}
-        parts = [joined, "", ""] if joined and not others else step[:3]  # it can split them itself
-        return self.graph.ops(
+        # It can rotate and split its inputs itself, which saves those nodes.
+        parts, angles = list(step[:3]), ["", "", ""]
+        if turned := graph.inputs_to("RotaryEmbedding", step.query):
+            parts[:2] = turned[0], graph.inputs_to("RotaryEmbedding", step.key)[0]
+            self._angles = angles = self._angles or self._as_tables(*turned[1:], append)
+        joined, *others = {tuple(graph.inputs_to("Split", part)) for part in parts}
+        if joined and not others:
+            parts = [joined[0], "", ""]
+        return graph.ops(
             "GroupQueryAttention",
-            [*parts, *step.past, last, total, *[""] * 3, step.bias, *[""] * 5, new],
+            [*parts, *step.past, last, total, *angles, step.bias, *[""] * 5, new],
             3,
             domain=MICROSOFT,
             num_heads=attention.heads,
             kv_num_heads=attention.kv_heads,
             scale=float(attention.scale),
+            do_rotary=int(bool(turned)),
         )
+
+    def _as_tables(self, cos: str, sin: str, append: Append) -> list[str]:
+        """A row for each token, then as many unread ones as it insists on; and each token's row."""
+        op, literal = self.graph.op, self.graph.literal
+        pads = self.concat(
+            [literal([0, 0]), op("Shape", append.distances, start=2), literal([0])], 0
+        )
+        tables = [op("Flatten", part, axis=2) for part in (cos, sin)]
+        rows = op("Reshape", self.indices(tables[0], 0), op("Shape", cos, end=2))
+        return [*(op("Pad", table, pads) for table in tables), rows]
+
+    def _as_int32(self, *values: str) -> list[str]:
+        return [self.graph.op("Cast", value, to=TensorProto.INT32) for value in values]
 
 
 class CudaOps(FusedOps):

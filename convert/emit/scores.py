@@ -1,6 +1,7 @@
 """The end of a step graph: the logits, their best candidates, and their log-sum-exp."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,28 +11,57 @@ from convert.emit.products import look_up
 from convert.network.architecture import Linear
 from convert.precision.plan import FLOAT_TYPES
 from convert.precision.rounding import centred
-from runtime.backends.step import CANDIDATES
-from runtime.bundle import Precision
-
-_RESCORED: dict[Precision, int] = {"int8": 16, "int4": CANDIDATES}
+from runtime.backends.step import CANDIDATES, SHORTLIST
 
 
-def output_scores(ops: FusedOps, head: Linear, hidden: str) -> None:
-    """`hidden` is [scored, width]."""
-    graph, vocab_size = ops.graph, head.weight.shape[0]
-    count = min(CANDIDATES, vocab_size)
-    logits = _logits(ops, head, hidden)
-    values, ids = top_candidates(graph, logits, graph.literal([count]))
-    if ops.plan.of(head.weight) not in FLOAT_TYPES:
-        # A quantized head causes most changed tokens, so its best few are computed again.
-        again = min(count, _RESCORED[ops.plan.precision])
-        best = graph.op("Gather", ids, graph.literal(range(again)), axis=1)
-        precise = logits_of_tokens(ops, head, hidden, best)
-        logits = graph.op("ScatterElements", logits, best, precise, axis=1)
-        values = graph.op("GatherElements", logits, ids, axis=1)
-        values, order = top_candidates(graph, values, graph.literal([count]))
-        ids = graph.op("GatherElements", ids, order, axis=1)
-    output_ranking(graph, logits, values, ids, count, vocab_size)
+class Ranking(NamedTuple):
+    top_ids: str
+    top_logits: str
+    log_sum_exp: str
+    logits: str
+
+
+class Rough(NamedTuple):
+    """A quantized head's logits, less a term that all of a row's share."""
+
+    logits: str
+    shared: str | None
+
+
+def rough_logits(ops: FusedOps, head: Linear, hidden: str) -> Rough | None:
+    """None unless the head is quantized. `hidden` is [scored, width]."""
+    table = head.weight
+    if ops.plan.of(table) in FLOAT_TYPES:
+        return None
+    if ops.plan.as_stored:
+        return Rough(ops.linears(hidden, [head])[0], None)
+    rest = replace(head, weight=replace(table, load=lambda: centred(table.load())))
+    centre = ops.graph.weight(f"{table.name}.centre", lambda: table.load().mean(0)[:, None])
+    return Rough(ops.linears(hidden, [rest])[0], ops.graph.op("MatMul", hidden, centre))
+
+
+def rank_head(ops: FusedOps, head: Linear, hidden: str, rough: Rough | None) -> Ranking:
+    graph, count = ops.graph, min(CANDIDATES, head.weight.shape[0])
+    if rough is None:
+        (logits,) = ops.linears(hidden, [head])
+        return ranking(graph, logits, *top_candidates(graph, logits, graph.literal([count])))
+    # A quantized head causes most changed tokens, so its best few are computed again.
+    _, ids = top_candidates(graph, rough.logits, graph.literal([count]))
+    best = graph.op("Gather", ids, graph.literal(range(min(count, SHORTLIST))), axis=1)
+    precise = logits_of_tokens(ops, head, hidden, best)
+    logits = graph.op(
+        "ScatterElements", ops.add(rough.logits, rough.shared or 0), best, precise, axis=1
+    )
+    values = graph.op("GatherElements", logits, ids, axis=1)
+    return ranking(graph, logits, *in_order(graph, values, ids, count))
+
+
+def logits_of_tokens(ops: FusedOps, head: Linear, hidden: str, ids: str) -> str:
+    """For each row of `hidden`, the logits of its own few `ids`, from the head's table."""
+    graph = ops.graph
+    rows = look_up(graph, head.weight, ops.plan.of_table(head.weight), ids)
+    logits = ops.reshape(graph.op("MatMul", rows, ops.unsqueeze(hidden, 2)), [0, -1])
+    return logits if head.bias is None else ops.add(logits, ops.embed(head.bias, ids))
 
 
 def top_candidates(graph: Graph, logits: str, count: str) -> list[str]:
@@ -39,32 +69,28 @@ def top_candidates(graph: Graph, logits: str, count: str) -> list[str]:
     return graph.ops("TopK", [logits, count], 2)
 
 
-def output_ranking(
-    graph: Graph, logits: str, values: str, ids: str, count: int | str, vocab_size: int | str
-) -> None:
+def in_order(graph: Graph, values: str, ids: str, count: int) -> tuple[str, str]:
+    values, order = top_candidates(graph, values, graph.literal([count]))
+    return values, graph.op("GatherElements", ids, order, axis=1)
+
+
+def ranking(graph: Graph, logits: str, values: str, ids: str) -> Ranking:
     # The best logit minus its log-probability. ReduceLogSumExp is several times slower on the CPU,
     # and reductions need cuDNN on CUDA.
     op, first = graph.op, graph.literal(0)
     shares = op("GatherElements", op("Softmax", logits), ids, axis=1)
     best, share = (op("Gather", row, first, axis=1) for row in (values, shares))
-    graph.output("top_ids", ids, np.int64, ["scored", count])
-    graph.output("top_logits", values, np.float32, ["scored", count])
-    graph.output("log_sum_exp", op("Sub", best, op("Log", share)), np.float32, ["scored"])
-    graph.output("logits", logits, np.float32, ["scored", vocab_size])
+    return Ranking(ids, values, op("Sub", best, op("Log", share)), logits)
 
 
-def logits_of_tokens(ops: FusedOps, head: Linear, hidden: str, ids: str) -> str:
-    """For each row of `hidden`, the logits of its own few `ids`, from the head's table."""
-    graph = ops.graph
-    rows = look_up(graph, head.weight, ops.plan.of_table(head.weight), ids)
-    logits = ops.reshape(graph.op("MatMul", rows, ops.unsqueeze(hidden, 2)), [0, 0])
-    return logits if head.bias is None else ops.add(logits, ops.embed(head.bias, ids))
+def output_ranking(graph: Graph, found: Ranking, count: int | str, vocab_size: int | str) -> None:
+    graph.output("top_ids", found.top_ids, np.int64, ["ranked", count])
+    graph.output("top_logits", found.top_logits, np.float32, ["ranked", count])
+    graph.output("log_sum_exp", found.log_sum_exp, np.float32, ["ranked"])
+    graph.output("logits", found.logits, np.float32, ["ranked", vocab_size])
 
 
-def _logits(ops: FusedOps, head: Linear, hidden: str) -> str:
-    table = head.weight
-    if ops.plan.of(table) in FLOAT_TYPES or ops.plan.as_stored:
-        return ops.linears(hidden, [head])[0]
-    rest = replace(head, weight=replace(table, load=lambda: centred(table.load())))
-    centre = ops.graph.weight(f"{head.name}.centre", lambda: table.load().mean(0)[:, None])
-    return ops.add(ops.linears(hidden, [rest])[0], ops.graph.op("MatMul", hidden, centre))
+def output_scores(ops: FusedOps, head: Linear, hidden: str) -> None:
+    vocab_size = head.weight.shape[0]
+    found = rank_head(ops, head, hidden, rough_logits(ops, head, hidden))
+    output_ranking(ops.graph, found, min(CANDIDATES, vocab_size), vocab_size)

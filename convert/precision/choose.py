@@ -7,11 +7,11 @@ from convert.network.architecture import Architecture, join
 from convert.parity.samples import Case
 from convert.precision.bounded_head import WIDEST_BOUNDED_HEAD
 from convert.precision.measure import FP16_LIMIT, Group, fit_draft, measure
-from convert.precision.plan import FLOAT_TYPES, Plan
+from convert.precision.plan import FLOAT_TYPES, SCOUT, Plan
 from runtime.backends.step import SHORTLIST
 from runtime.bundle import Precision
 
-DRAFTED_HEAD_SIZE = 1 << 17
+LARGE_HEAD = 1 << 17
 
 _LADDERS: dict[Precision, tuple[Precision, ...]] = {
     "int4": ("int4", "int8", "fp32"),
@@ -19,7 +19,7 @@ _LADDERS: dict[Precision, tuple[Precision, ...]] = {
     "fp16": ("fp16", "fp32"),
     "bf16": ("bf16", "fp32"),
 }
-_BYTES: dict[Precision, float] = {"int4": 0.64, "int8": 1, "fp16": 2, "bf16": 2, "fp32": 4}
+_BYTES: dict[Precision, float] = {"int4": 0.625, "int8": 1, "fp16": 2, "bf16": 2, "fp32": 4}
 
 # The KL divergence per token to aim for, and how much larger the layers may get for that alone.
 _AIMS: dict[Precision, float] = {"int4": 0.02, "int8": 0.0005, "fp16": 0.0005, "bf16": 0.002}
@@ -75,8 +75,13 @@ def choose_plan(
         for group, found in measured.items()
         if (level := chosen.get(group, precision)) in found.roundings
     }
+    head = architecture.head
+    shortlists = precision not in FLOAT_TYPES and _has_a_large_head(architecture)
+    if shortlists and precision == "int8":
+        roundings[head.name + SCOUT] = measured[(head,)].roundings["int4"]
     return Plan(
         precision,
+        shortlists=shortlists,
         exceptions=dict(sorted(exceptions.items())),
         wide_tables=wide_tables(architecture),
         roundings=roundings,
@@ -87,21 +92,27 @@ def choose_plan(
 def exact_plan(architecture: Architecture, case: Case) -> Plan:
     """fp32 in the fast layout, with the quantized copies that spare it work."""
     head = architecture.head.weight
-    if math.prod(head.shape) < DRAFTED_HEAD_SIZE:  # reading weights is not what takes its time
+    if not _has_a_large_head(architecture):
         return Plan()
     draft = Plan(
         "int8",
         exceptions={head.name: "int4"},
         wide_tables=frozenset([head.name, architecture.decoder.embedding.name]),  # it shares them
         roundings=fit_draft(architecture, case),
+        shortlists=True,
     )
-    vocab_size, width = head.shape
-    return Plan(draft=draft, shortlists=vocab_size > SHORTLIST and width <= WIDEST_BOUNDED_HEAD)
+    return Plan(draft=draft, shortlists=head.shape[1] <= WIDEST_BOUNDED_HEAD)
 
 
 def wide_tables(architecture: Architecture) -> frozenset[str]:
     tables = {architecture.head.weight, *(stack.embedding for stack in architecture.stacks)}
     return frozenset(table.name for table in tables if table.load().abs().max() > FP16_LIMIT)
+
+
+def _has_a_large_head(architecture: Architecture) -> bool:
+    """Drafts and shortlists save reading weights, which is not what takes a tiny model's time."""
+    shape = architecture.head.weight.shape
+    return shape[0] > SHORTLIST and math.prod(shape) >= LARGE_HEAD
 
 
 def _unbounded(architecture: Architecture) -> list[Group]:

@@ -5,7 +5,7 @@ the gradient of a random direction whose covariance is that of the model's own p
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from convert.network.architecture import Architecture, Linear, join
 from convert.network.standard import StandardGraphs
 from convert.parity.samples import Case
 from convert.precision.plan import FLOAT_TYPES
-from convert.precision.rounding import Rounding, centred, fit
+from convert.precision.rounding import Rounding, centred, fit, fit_quick_head
 from runtime.backends.step import pad_right
 from runtime.bundle import Precision
 
@@ -42,9 +42,11 @@ def measure(
 
     def observe(group: Group, matrix: Tensor, x: Tensor, gradient: Tensor) -> None:
         live = gradient.abs().amax(-1) > 0  # padding has no effect on the scores
-        if group == (architecture.head,) and precisions[0] not in FLOAT_TYPES:
-            matrix = centred(matrix)
+        is_quantized_head = group == (architecture.head,) and precisions[0] not in FLOAT_TYPES
+        matrix = centred(matrix) if is_quantized_head else matrix
         found[group] = _measure_layer(matrix, x[live], gradient[live], precisions)
+        if is_quantized_head and precisions[0] == "int8":
+            found[group].roundings["int4"] = fit_quick_head(matrix, x[live])
         count(len(group))
 
     def product(x: Tensor, group: Group) -> Any:
@@ -76,10 +78,8 @@ def fit_draft(architecture: Architecture, case: Case) -> dict[str, Rounding]:
     def product(x: Tensor, group: Group) -> Tensor:
         layer = join(group)
         matrix = layer.weight.load()
-        if layer is architecture.head:  # its best tokens are rescored, so it takes the quickest
-            rows = centred(matrix)
-            choices = [replace(own, block_size=128) for own in Rounding.choices("int4", rows, x[0])]
-            found[layer.name] = fit(choices, rows, x[0])
+        if layer is architecture.head:
+            found[layer.name] = fit_quick_head(centred(matrix), x[0])
         elif wanted.intersection(group):
             found[layer.name] = fit(Rounding.choices("int8", matrix, x[0]), matrix, x[0])
         return x @ matrix.T

@@ -8,6 +8,8 @@ from convert.network.architecture import Weight
 from convert.precision.rounding import Rounding
 from runtime.bundle import Precision
 
+SCOUT = ".scout"  # after a head's name: a 4-bit copy, which finds the best token of a row or two
+
 FLOAT_TYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,
     "fp16": torch.float16,
@@ -24,7 +26,7 @@ class Plan:
     roundings: dict[str, Rounding] = field(default_factory=dict)  # by the name of a whole product
     worst_layers: tuple[str, ...] = ()  # those that lose most, to name if the gate fails
     draft: "Plan | None" = None  # for a copy of the decoder that guesses ahead
-    shortlists: bool = False  # the CPU's step has an 8-bit head that bounds the true logits
+    shortlists: bool = False  # the CPU's step can give the best few tokens in place of scores
 
     def of(self, weight: Weight) -> Precision:
         """As the weight of a linear layer."""

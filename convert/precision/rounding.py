@@ -1,6 +1,6 @@
 """How one product is quantized, as fitted to the inputs that it was seen to read."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -10,6 +10,7 @@ from convert.precision.conditioning import Conditioning
 from runtime.bundle import Precision
 
 _SAMPLED_OUTPUTS = 256
+_ROWS_FOR_ERRORS = 4096
 _WORTH = (0.8, 0.5)  # the share of the squared error that smoothing, then rotation, may leave
 
 
@@ -40,6 +41,21 @@ class Rounding:
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
         """What the CPU's kernels would make of `x @ weight.T`."""
         return self.quantize(weight).product(self.conditioning.inputs(x))
+
+    def errors(self, weight: Tensor) -> Tensor:
+        """What rounding adds for each unit of each input: a standard deviation, in a bad row."""
+        rows = weight[:: -(-len(weight) // _ROWS_FOR_ERRORS)]
+        errors = self.quantize(rows).dequantize() - self.conditioning.weights(rows)
+        worst, smoothing = (
+            errors.square().mean(1).quantile(0.99).sqrt(),
+            self.conditioning.smoothing,
+        )
+        return worst.expand(weight.shape[1]) if smoothing is None else worst * smoothing
+
+
+def fit_quick_head(head: Tensor, x: Tensor) -> Rounding:
+    """For a centred head that only nominates tokens."""
+    return fit([replace(own, block_size=128) for own in Rounding.choices("int4", head, x)], head, x)
 
 
 def fit(choices: list[Rounding], weight: Tensor, x: Tensor) -> Rounding:

@@ -71,7 +71,7 @@ class HostRunner:
         inputs = step_inputs(feeds, window, width, slots)
         listed = len(inputs["scored"]) * shortlist
         if self._can_shortlist:
-            inputs["shortlisted"] = np.array([listed], np.int64)
+            inputs["shortlist"] = np.array(shortlist)
         binding = self._bound_to(window)
         binding.feed(inputs)
         counts = (len(inputs["scored"]) - listed, listed)
@@ -116,7 +116,7 @@ class _Binding:
                 held[...] = array
             else:
                 self._inputs[name] = array
-                self.bound.bind_input(name, "cpu", 0, np.int64, array.shape, array.ctypes.data)
+                self.bound.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
 
     def allocate(self, outputs: Outputs) -> None:
         self.outputs = [np.empty(shape, kind) for shape, kind in outputs.values()]

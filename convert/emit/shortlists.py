@@ -1,0 +1,149 @@
+"""A cheaper end for the CPU's step: a few precise logits, and a ceiling on all the others."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from convert.emit.fused_ops import FusedOps
+from convert.emit.graph import MICROSOFT, Graph
+from convert.emit.integer_products import MIDDLE, StoredChannels
+from convert.emit.scores import (
+    Ranking,
+    Rough,
+    in_order,
+    logits_of_tokens,
+    output_ranking,
+    rank_head,
+    rough_logits,
+    top_candidates,
+)
+from convert.network.architecture import Linear
+from convert.precision.bounded_head import bound_head
+from convert.precision.plan import SCOUT
+from convert.precision.rounding import centred
+from runtime.backends.step import CANDIDATES, SHORTLIST
+
+_MOST_SCOUTED_ROWS = 2  # for more, the product of bytes is the quicker
+_DEVIATIONS = 6  # of a 4-bit logit's error, by which the best must lead the unlisted
+
+
+class Shortlist(NamedTuple):
+    logits: str
+    ids: str
+    ceiling: str
+
+
+def output_scores_or_shortlist(ops: FusedOps, head: Linear, hidden: str) -> None:
+    """Whichever of the two is not asked for has no rows."""
+    graph, vocab_size = ops.graph, head.weight.shape[0]
+    wanted = graph.input("shortlist", np.bool_, [], default=False)
+    count = min(CANDIDATES, vocab_size)
+
+    def listed(shortlist: Shortlist) -> list[str]:
+        unranked = _empty(graph, np.int64, count), _empty(graph, np.float32, count)
+        return [
+            *unranked,
+            _empty(graph, np.float32),
+            _empty(graph, np.float32, vocab_size),
+            *shortlist,
+        ]
+
+    def by_own_head() -> list[str]:
+        rough = rough_logits(ops, head, hidden)
+        shortlist = partial(_from_rough, rough=rough) if rough else _from_bounds
+        return graph.either(
+            wanted,
+            lambda: listed(shortlist(ops, head, hidden)),
+            lambda: [*rank_head(ops, head, hidden, rough), *_no_shortlist(graph)],
+        )
+
+    if head.name + SCOUT in ops.plan.roundings:
+        rows = ops.length(hidden, 0)
+        is_few = graph.op("LessOrEqual", rows, graph.literal(_MOST_SCOUTED_ROWS))
+        *scouted, is_settled = graph.either(
+            graph.op("And", wanted, is_few),
+            lambda: _from_scout(ops, head, hidden),
+            lambda: [*_no_shortlist(graph), graph.literal([False], np.bool_)],
+        )
+        ends = graph.either(is_settled, lambda: listed(Shortlist(*scouted)), by_own_head)
+    else:
+        ends = by_own_head()
+    output_ranking(graph, Ranking(*ends[:4]), count, vocab_size)
+    found = Shortlist(*ends[4:])
+    graph.output("shortlist_ids", found.ids, np.int64, ["listed", SHORTLIST])
+    graph.output("shortlist_logits", found.logits, np.float32, ["listed", SHORTLIST])
+    graph.output("shortlist_ceiling", found.ceiling, np.float32, ["listed", 1])
+
+
+def _from_rough(ops: FusedOps, head: Linear, hidden: str, rough: Rough) -> Shortlist:
+    """The first tokens of a quantized head's own ranking."""
+    found = _shortlist(ops, head, hidden, rough.logits)
+    return found._replace(ceiling=ops.add(found.ceiling, rough.shared or 0))
+
+
+def _from_scout(ops: FusedOps, head: Linear, hidden: str) -> list[str]:
+    """From a 4-bit copy of an 8-bit head, and whether that leaves no doubt of the best."""
+    graph, op, scout = ops.graph, ops.graph.op, replace(head, name=head.name + SCOUT)
+    rough, rounding = rough_logits(ops, scout, hidden), ops.plan.roundings[scout.name]
+    assert rough is not None
+    found = _from_rough(ops, head, hidden, rough)
+    key, table = f"{scout.name}.errors", head.weight
+    errors = graph.weight(key, lambda: _DEVIATIONS * rounding.errors(centred(table.load())))
+    margin = op("ReduceL2", op("Mul", hidden, errors), graph.literal([-1]))
+    found = found._replace(ceiling=ops.add(found.ceiling, margin))
+    leads = op("Sub", op("Gather", found.logits, graph.literal([0]), axis=1), found.ceiling)
+    least = op("ReduceMin", leads, graph.literal([0]), keepdims=0)
+    return [*found, op("Greater", least, graph.literal(0, np.float32))]
+
+
+def _from_bounds(ops: FusedOps, head: Linear, hidden: str) -> Shortlist:
+    """From an 8-bit copy of an fp32 head, whose products no true logit can exceed."""
+    graph, op, bounded = ops.graph, ops.graph.op, bound_head(head.weight.load())
+    last_axis, middle = graph.literal([-1]), graph.literal(MIDDLE, np.uint8)
+    one = graph.literal(1, np.float32)
+
+    x = op("MatMul", hidden, graph.weight("shortlist.mixing", lambda: bounded.mixing))
+    step = op(
+        "Max",
+        ops.multiply(op("ReduceMax", op("Abs", x), last_axis), 1 / 127),
+        ops.multiply(op("ReduceL2", x, last_axis), 1 / bounded.input_length),
+    )
+    x = op("Div", x, step)
+    rounded = op("QuantizeLinear", x, one, middle)
+    residue = op("ReduceL2", op("Sub", x, op("DequantizeLinear", rounded, one, middle)), last_axis)
+    excess = op("Relu", op("Sub", residue, graph.literal(bounded.residue_length, np.float32)))
+    # What is the same for all of a row's tokens waits until only one is left.
+    shift = ops.add(
+        ops.multiply(ops.multiply(excess, bounded.longest_row), step),
+        op("MatMul", hidden, graph.weight("shortlist.centre", lambda: bounded.centre[:, None])),
+    )
+
+    rows = StoredChannels.write(graph.weights, "shortlist", bounded.rows)
+    slack = graph.weight("shortlist.slack", lambda: bounded.slack)
+    inputs = rounded, graph.stored(rows.codes), one, rows.stored_scales(graph), middle, "", slack
+    ceilings = op("MatMulIntegerToFloat", *inputs, domain=MICROSOFT)
+    if head.bias is not None:
+        ceilings = ops.add(ceilings, op("Div", ops.constant(head.bias), step))
+
+    found = _shortlist(ops, head, hidden, ceilings)
+    return found._replace(ceiling=ops.add(ops.multiply(found.ceiling, step), shift))
+
+
+def _shortlist(ops: FusedOps, head: Linear, hidden: str, estimates: str) -> Shortlist:
+    """The tokens that are estimated best, with the best estimate of the rest as the ceiling."""
+    graph = ops.graph
+    values, ids = top_candidates(graph, estimates, graph.literal([SHORTLIST + 1]))
+    ids = graph.op("Gather", ids, graph.literal(range(SHORTLIST)), axis=1)
+    ordered = in_order(graph, logits_of_tokens(ops, head, hidden, ids), ids, SHORTLIST)
+    return Shortlist(*ordered, graph.op("Gather", values, graph.literal([SHORTLIST]), axis=1))
+
+
+def _no_shortlist(graph: Graph) -> Shortlist:
+    logits, ids = (_empty(graph, kind, SHORTLIST) for kind in (np.float32, np.int64))
+    return Shortlist(logits, ids, _empty(graph, np.float32, 1))
+
+
+def _empty(graph: Graph, dtype: type, *columns: int) -> str:
+    return graph.literal(np.empty((0, *columns)), dtype)
