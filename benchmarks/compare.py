@@ -8,9 +8,12 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import sacrebleu
 
+from benchmarks.ceiling import Machine, least_seconds
+from benchmarks.chart import draw
 from benchmarks.engines import ENGINES, Options, Setup
 from benchmarks.processes import LOG, Worker
 from benchmarks.rows import OWN_CORPUS, ROWS, Row, read_corpus
@@ -138,9 +141,13 @@ def main() -> None:
     parser.add_argument("--engines", nargs="+", choices=list(ENGINES), default=list(ENGINES))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="also write the figures here")
+    parser.add_argument("--chart", type=Path, help="also draw the ratios, as SVG or PNG")
     arguments = parser.parse_args()
     lines, threads = read_corpus(arguments.corpus, arguments.skip), default_threads()
-    figures, drifted = [], []
+    machine = Machine.measure(threads)
+    print(machine)
+    figures: list[dict[str, Any]] = []
+    drifted = []
     for row in (row for row in ROWS if row.name in (arguments.rows or [row.name])):
         inputs, expected = row.inputs(lines), None
         calls = [inputs] if row.bulk else [[text] for text in inputs]
@@ -152,11 +159,16 @@ def main() -> None:
             ]
             results, expected = race(entries, calls, row.options, arguments.rounds, expected)
             ratio = show(f"{row.name}, {precision}, {threads} threads", results, len(inputs))
+            least = least_seconds(machine, row, precision, inputs, expected)
+            print(
+                f"  The products alone need {least:.2f} s, {least / results[0].median:.0%} of that."
+            )
             figures.append(
                 {
                     "row": row.name,
                     "precision": precision,
                     "ratio": ratio,
+                    "least_seconds": least,
                     "results": [*map(asdict, results)],
                 }
             )
@@ -166,6 +178,8 @@ def main() -> None:
                 ]
     if arguments.json:
         arguments.json.write_text(json.dumps(figures, indent=1), encoding="utf-8")
+    if arguments.chart:
+        draw(figures, arguments.chart)
     if drifted:
         sys.exit(f"In fp32, Tercet's text differs from eager mode's on: {', '.join(drifted)}")
 

@@ -18,7 +18,16 @@ import psutil
 
 import runtime
 from benchmarks.processes import MODELS, bundle, measured
-from benchmarks.rows import FLAN_T5_BASE, GPT2, OWN_CORPUS, SMOL, T5_SMALL, TRANSLATE, read_corpus
+from benchmarks.rows import (
+    BART,
+    FLAN_T5_BASE,
+    GPT2,
+    OWN_CORPUS,
+    SMOL,
+    T5_SMALL,
+    TRANSLATE,
+    read_corpus,
+)
 
 Lines = list[str]
 
@@ -61,7 +70,8 @@ def filters(lines: Lines) -> None:
         model, text = undrafted(source), TRANSLATE.format(lines[0])
         run = partial(model.generate, text, **exactly(steps))
         calls: dict[str, Callable[[], object]] = {
-            "greedy": run,
+            "greedy": partial(model.search, text, **exactly(steps)),
+            "greedy, text only": run,
             "4 beams": partial(run, num_beams=4),
         }
         calls |= {label: partial(run, **options) for label, options in _FILTERS.items()}
@@ -117,6 +127,20 @@ def quantized(lines: Lines) -> None:
     )
 
 
+def drafting(lines: Lines) -> None:
+    """Against plain steps, where a quantized copy guesses and where the input does."""
+    sentences = [TRANSLATE.format(line) for line in lines[:6]]
+    articles = [" ".join(lines[at : at + 8]) for at in (0, 20)]
+
+    def one_at_a_time(model: runtime.Model, texts: Lines) -> list[str]:
+        return [model.generate(text, num_beams=1, max_new_tokens=128) for text in texts]
+
+    for source, texts in ((T5_SMALL, sentences), (BART, articles)):
+        models = {"plain": undrafted(source), "drafted": runtime.load(bundle(source), "cpu")}
+        times = medians({name: partial(one_at_a_time, x, texts) for name, x in models.items()})
+        print(f"{source}, greedy: drafting is {times['plain'] / times['drafted']:.2f}x as fast")
+
+
 def ensembles(lines: Lines) -> None:
     from runtime.ensemble.backend import EnsembleBatch
 
@@ -140,7 +164,7 @@ def ensembles(lines: Lines) -> None:
         }
         steps[0] = 0
         times = medians(
-            {name: partial(x.generate, lines[0], **exactly(40)) for name, x in models.items()}
+            {name: partial(x.search, lines[0], **exactly(40)) for name, x in models.items()}
         )
         ratio = times["both"] / (steps[0] / 4) / ((times["first"] + times["second"]) / 40)
         print(f"{method} of {' and '.join(sources)}: a step costs {ratio:.2f}x its members' own")
@@ -223,7 +247,7 @@ def start(lines: Lines) -> None:
 def main() -> None:
     parts = {
         part.__name__: part
-        for part in (start, memory, filters, growth, quantized, ensembles, threads, jobs)
+        for part in (start, memory, filters, growth, drafting, quantized, ensembles, threads, jobs)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--corpus", type=Path, default=OWN_CORPUS, help="one sentence on each line")

@@ -53,19 +53,21 @@ class Model:
         jobs = await asyncio.to_thread(self._jobs, items, options, scored=False)
         return _texts(jobs, await calls.run_async(self.engine, jobs), alone)
 
-    def search(self, inputs: Input | Sequence[Input], /, **options: Any) -> Any:
-        """For each input, a list of `Hypothesis`, best first."""
+    def search(
+        self, inputs: Input | Sequence[Input], /, *, scored: bool = True, **options: Any
+    ) -> Any:
+        """For each input, a list of `Hypothesis`, best first.
+
+        If not `scored`, it is as fast as `generate`, and a greedy output's score is 0.
+        """
         items, alone = listed(inputs)
-        results = calls.run(self.engine, self._jobs(items, options, scored=True))
+        results = calls.run(self.engine, self._jobs(items, options, scored))
         return results[0] if alone else results
 
     def search_each(
         self, inputs: Sequence[Input], /, *, scored: bool = True, **options: Any
     ) -> list[list[Hypothesis] | TercetError]:
-        """`search`, with a bad input's error in its place instead of raised.
-
-        If not `scored`, it is as fast as `generate`, and a greedy output's score is 0.
-        """
+        """`search`, with a bad input's error in its place instead of raised."""
         self.reader.options(options)  # a bad option is no one input's fault
         entries: list[Job | TercetError] = []
         for item in inputs:

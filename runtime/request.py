@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from runtime.decoding.copying import Copier
 from runtime.decoding.options import Options
 
 
@@ -59,6 +60,10 @@ class Request:
         return Tree()
 
     @cached_property
+    def copier(self) -> Copier:
+        return Copier(self.source or self.prompt)
+
+    @cached_property
     def best_suffices(self) -> bool:
         """Whether it needs nothing of a step but the best few tokens: no probabilities."""
         options = self.options
@@ -68,6 +73,7 @@ class Request:
         """Free the nodes of a finished request, which its call may hold for long."""
         for request in (self, *self.members):
             vars(request).pop("tree", None)
+            vars(request).pop("copier", None)
 
     def was_cut_short(self, output_tokens: int) -> bool:
         """Whether an output of this size ran into a limit that nobody asked for."""

@@ -45,14 +45,14 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def with_shortcuts(tmp_path_factory):
-    """with_shortcuts(kind): a tiny model with the draft and the shortlist that real ones get."""
+    """with_shortcuts(kind, **settings): a tiny model with the drafts and shortlists of real ones."""
 
     @cache
-    def make(kind):
+    def make(kind, **chosen):
         folder = tmp_path_factory.mktemp("shortcuts") / kind
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(choose, "LARGE_HEAD", 0)
-            return Subject.converted(*models.build(kind, folder), folder)
+            return Subject.converted(*models.build(kind, folder), folder, **chosen)
 
     return make
 

@@ -3,16 +3,19 @@
 import random
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import runtime
 from runtime.backends.fast_batch import FastBatch
 from runtime.decoding import drafting
-from runtime.decoding.drafting import Planner
+from runtime.decoding.copying import LONGEST_MATCH, Copier
+from runtime.decoding.planner import Guesses, Planner
 from tests.support.files import copy_of, tercet
 from tests.test_decoding import draw_filters, likely_tokens
 
 
-@pytest.fixture(scope="module", params=["t5-v1.1", "bart", "qwen2"])
+@pytest.fixture(scope="module", params=["t5-v1.1", "bart", "qwen2", "llama-yarn"])
 def subject(request, with_shortcuts):
     return with_shortcuts(request.param)
 
@@ -22,7 +25,8 @@ def exact_steps(monkeypatch):
     """Draft at random depths, whether or not it pays, and count the exact model's steps."""
     rng, steps, step = random.Random(0), [], FastBatch.step
     monkeypatch.setattr(Planner, "steps", lambda _: rng.choice([0, 1, 4, 9]))
-    monkeypatch.setattr(Planner, "record_draft", lambda *_: None)
+    monkeypatch.setattr(Planner, "copied_steps", lambda *most: min(rng.choice([0, 3]), most[-1]))
+    monkeypatch.setattr(Planner, "record_guesses", lambda *_: None)
     monkeypatch.setattr(FastBatch, "step", lambda *arguments: steps.append(1) or step(*arguments))
     return steps
 
@@ -77,8 +81,8 @@ def planned_after(plain, draft, extra, right):
             planner.record_plain(plain)
             continue
         good = next((at for at in range(steps) if rng.random() > right), steps)
-        planner.record_draft(
-            steps, steps * draft, plain + steps * extra, [(good + 1, good < steps)]
+        planner.record_guesses(
+            Guesses(steps), steps * draft, plain + steps * extra, [(good + 1, good < steps)]
         )
     return sum(depths[100:]) / len(depths[100:])
 
@@ -96,7 +100,9 @@ def test_one_slow_trial_does_not_keep_drafting_off():
         depths.append(steps := planner.steps())
         if steps:
             cold = 10 if sum(depths) == steps else 1
-            planner.record_draft(steps, steps * 0.3 * cold, 1 + steps * 0.05, [(steps + 1, False)])
+            planner.record_guesses(
+                Guesses(steps), steps * 0.3 * cold, 1 + steps * 0.05, [(steps + 1, False)]
+            )
         else:
             planner.record_plain(1)
     assert sum(depth > 8 for depth in depths[20:]) > 15
@@ -107,7 +113,9 @@ def test_close_calls_are_checked_both_ways(subject, monkeypatch, beams):
     """A round then ends at a doubt, where it would else go on from a wrong guess."""
     outcomes = []
     monkeypatch.setattr(Planner, "steps", lambda _: 7)
-    monkeypatch.setattr(Planner, "record_draft", lambda *arguments: outcomes.extend(arguments[-1]))
+    monkeypatch.setattr(
+        Planner, "record_guesses", lambda *arguments: outcomes.extend(arguments[-1])
+    )
 
     def wrong_guesses(doubt):
         outcomes.clear()
@@ -118,3 +126,42 @@ def test_close_calls_are_checked_both_ways(subject, monkeypatch, beams):
         return sum(wrong for _, wrong in outcomes)
 
     assert wrong_guesses(0.1) < wrong_guesses(0)
+
+
+@given(*[st.lists(st.integers(0, 2), min_size=1, max_size=11).map(tuple)] * 2)
+def test_the_longest_match_is_found(read, history):
+    ends = [
+        (length, place)
+        for place in range(len(read))
+        for length in range(2, min(LONGEST_MATCH, place, len(history)) + 1)
+        if read[place - length : place] == history[-length:]
+    ]
+    assert Copier(read).match(history) == max(ends, default=None)
+
+
+def test_copying_is_chosen_while_it_is_right():
+    def copied_after(taken):
+        planner = Planner(sequences=1)
+        for _ in range(2):
+            planner.record_plain(1)
+        planner.record_guesses(Guesses(4), 4 * 0.4, 1.2, [(5, False)])
+        for _ in range(30):
+            planner.record_guesses(Guesses(0, 8, 3), 0, 1.4, [(taken, taken <= 8)])
+        return planner.copied_steps(3, drafted=0, room=20)
+
+    assert copied_after(taken=9) == 20
+    assert copied_after(taken=1) == 0
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_an_output_that_repeats_its_prompt_is_copied(with_shortcuts, monkeypatch, beams):
+    subject, seen = with_shortcuts("qwen2"), []
+    monkeypatch.setattr(Planner, "steps", lambda _: 0)
+    monkeypatch.setattr(Planner, "copied_steps", lambda *most: min(5, most[-1]))
+    monkeypatch.setattr(Planner, "record_guesses", lambda *arguments: seen.extend(arguments[-1]))
+    # With only two tokens allowed, every pair is in the prompt.
+    others = [token for token in range(subject.eager.config.vocab_size) if token not in (7, 8)]
+    prompt = random.Random(0).choices([7, 8], k=40)
+    subject.assert_matches([prompt], max_new_tokens=30, num_beams=beams, suppress_tokens=others)
+    assert seen
+    assert beams > 1 or max(taken for taken, _ in seen) > 1

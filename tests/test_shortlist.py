@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from convert.precision.bounded_head import bound_head
+from convert.precision.rounding import fit_quick_head
 from runtime.backends import host_runner
 from runtime.backends.host_runner import HostRunner
 from tests.support import eager
@@ -42,9 +43,7 @@ def eager_tokens(subject, ids, **options):
 
 
 def unscored_tokens(subject, inputs, **options):
-    return [
-        best.token_ids for (best,) in subject.model.search_each(inputs, scored=False, **options)
-    ]
+    return [best.token_ids for (best,) in subject.model.search(inputs, scored=False, **options)]
 
 
 @given(st.integers(0, 999), st.integers(2, 90), st.sampled_from([0, 1, 50]))
@@ -113,3 +112,29 @@ def test_a_shortlist_that_proves_nothing_is_not_believed(subject, monkeypatch):
     inputs = [subject.ids(4, seed) for seed in range(3)]
     expected = [eager_tokens(subject, ids, max_new_tokens=12) for ids in inputs]
     assert unscored_tokens(subject, inputs, max_new_tokens=12) == expected
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("kind", ["t5-v1.1", "marian", "llama-yarn"])
+def test_a_quantized_head_chooses_alike_by_every_route(with_shortcuts, runs, kind, precision):
+    """In int8, one row goes by a 4-bit copy of the head, and many by the head itself."""
+    subject = with_shortcuts(kind, precision=precision, min_agreement=0.3)
+    inputs, options = [subject.ids(6, seed) for seed in range(8)], {"max_new_tokens": 12}
+    for asked in ([inputs], [[ids] for ids in inputs]):
+        scored = [subject.model.search(part, **options) for part in asked]
+        runs.clear()
+        for part, expected in zip(asked, scored, strict=True):
+            found = unscored_tokens(subject, part, **options)
+            assert found == [best.token_ids for (best,) in expected]
+        assert sum(shortlist for shortlist, _ in runs) > len(runs) / 2
+
+
+def test_a_4_bit_logit_errs_by_the_stated_deviation():
+    generator = torch.Generator().manual_seed(0)
+    head, x = torch.randn(2000, 256, generator=generator), torch.randn(50, 256, generator=generator)
+    x[:, 3] *= 40
+    rounding = fit_quick_head(head, x)
+    deviations = (x * rounding.errors(head)).norm(dim=1, keepdim=True)
+    errors = (rounding.product(x, head) - x @ head.T) / deviations
+    assert 0.5 < errors.std() < 1
+    assert errors.abs().max() < 5

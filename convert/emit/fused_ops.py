@@ -113,7 +113,8 @@ class FusedOps(OnnxOps, ABC):
 
     def source_bias(self, mask: str, ids: str) -> str:
         """What hides a source's padding from the decoder's `ids`."""
-        return padding_bias(self, mask, ids)
+        bias: str = padding_bias(self, mask, ids)
+        return bias
 
     def attend_cached(self, step: CachedAttention) -> list[str]:
         """Append the keys and values, and attend. Gives the result, then the cache's two planes."""

@@ -69,11 +69,12 @@ class CpuOps(FusedOps):
             slots = self.length(append.distances, 2)
             self._lengths = self._as_int32(last_slots, slots, append.new_lengths)
         last, total, new = self._lengths
-        # It can rotate and split its inputs itself, which saves those nodes.
+        # It can split its inputs and, for most head sizes, rotate them, which saves those nodes.
         parts, angles = list(step[:3]), ["", "", ""]
-        if turned := graph.inputs_to("RotaryEmbedding", step.query):
+        turned = graph.inputs_to("RotaryEmbedding", step.query)
+        if rotates := bool(turned) and attention.head_size % 16 == 0:
             parts[:2] = turned[0], graph.inputs_to("RotaryEmbedding", step.key)[0]
-            self._angles = angles = self._angles or self._as_tables(*turned[1:], append)
+            self._angles = angles = self._angles or self._as_tables(turned[1], turned[2], append)
         joined, *others = {tuple(graph.inputs_to("Split", part)) for part in parts}
         if joined and not others:
             parts = [joined[0], "", ""]
@@ -85,7 +86,7 @@ class CpuOps(FusedOps):
             num_heads=attention.heads,
             kv_num_heads=attention.kv_heads,
             scale=float(attention.scale),
-            do_rotary=int(bool(turned)),
+            do_rotary=int(rotates),
         )
 
     def _as_tables(self, cos: str, sin: str, append: Append) -> list[str]:

@@ -48,8 +48,11 @@ def _tokenizer_differences(original: Any, tokenizer: Tokenizer, texts: list[str]
 
 
 def search_ids(model: Model, inputs: list[list[int]], options: dict[str, Any]) -> list[Hypothesis]:
+    """By the route that `generate` takes, shortlists included."""
     masks = [[1] * len(ids) for ids in inputs]
-    return [best for best, *_ in model.search(inputs, attention_mask=masks, **options)]
+    return [
+        best for best, *_ in model.search(inputs, scored=False, attention_mask=masks, **options)
+    ]
 
 
 def compare_generations(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from runtime.request import Request
 
 MAX_SEQUENCES = 128  # beams and samples included
-_TOKENS_PER_RUN = 1024  # enough to keep the cores busy; more only takes memory
+TOKENS_PER_RUN = 1024  # enough to keep the cores busy; more only takes memory
 _CACHE_BUDGET = 1 << 30
 _TYPICAL_OUTPUT = 64
 
@@ -28,7 +28,7 @@ def room(
     return len(waiting)
 
 
-def runs(lengths: Sequence[int], most: int = _TOKENS_PER_RUN) -> Iterator[range]:
+def runs(lengths: Sequence[int], most: int = TOKENS_PER_RUN) -> Iterator[range]:
     """Cut rows into runs of neighbours that need little padding. A length of 0 is left out."""
     start = longest = total = 0
     for row, length in enumerate(lengths):

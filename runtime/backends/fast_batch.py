@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from math import isfinite
+from math import ceil, isfinite
 from typing import TYPE_CHECKING
 
 from runtime.backends import batching
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _FIRST_SLOTS = 128
 _SOURCE_ROUNDING = 8
-_PROMPT_CHUNK = 512  # attention needs memory by this times the length
+_PROMPT_CHUNK = batching.TOKENS_PER_RUN  # attention needs memory by this times the length
 _KEPT_WHEN_IDLE = 32 << 20  # bytes of cache worth keeping for the next call
 _KEPT_ON_A_GPU = 4 << 30  # new caches there mean new captures
 
@@ -104,10 +104,12 @@ class FastBatch:
         self._close_gaps()
         missing = [self._missing(index, asks) for index in range(len(self._rows))]
         scores: dict[Node, Scores] = {}
+        # Only a row alone in its run can be longer than a chunk.
         for run in batching.runs([len(nodes) for nodes in missing]):
-            # Only a row alone in its run can be longer than a chunk.
-            for start in range(0, max(len(missing[index]) for index in run), _PROMPT_CHUNK):
-                chunks = [missing[index][start : start + _PROMPT_CHUNK] for index in run]
+            length = max(len(missing[index]) for index in run)
+            size = ceil(length / ceil(length / _PROMPT_CHUNK))
+            for start in range(0, length, size):
+                chunks = [missing[index][start : start + size] for index in run]
                 scores.update(self._run(runner, run, chunks, asks))
         self._spoiled |= not isfinite(sum(found.log_sum_exp for found in scores.values()))
         return {request: [scores[node] for node in nodes] for request, nodes in asks.items()}
@@ -118,6 +120,9 @@ class FastBatch:
         self._cross = Cache(memory, cross_shape, 1, _SOURCE_ROUNDING) if cross_shape else None
 
     def _add_sources(self, cross: Cache, sources: list[list[int]]) -> None:
+        if self._own.rows == 1 and not self._runner.keeps_capacity:
+            self._cross = self._backend.cross_cache(sources)  # alone, it need not be copied
+            return
         held = [len(row.request.source) for row in self._rows]
         lengths = [len(source) for source in sources]
         needed = -(-max(held + lengths) // _SOURCE_ROUNDING) * _SOURCE_ROUNDING

@@ -12,7 +12,8 @@ from runtime.backends.step import SHORTLIST, Array, HostTable, Scores, split_sco
 
 _SLOT_ROUNDING = 16  # so that most steps have the shapes of the one before
 _SHORT_RUN = 64  # tokens in a row; only a longer run can be followed by another in the same step
-_COST_OF_A_MISS = 4  # a second run costs about what this many shortlists save
+_COST_OF_A_MISS = 12  # a second run costs what about this many shortlists of one row save
+_ROWS_PER_SAVING = 16  # how many more rows save as much again
 
 Outputs = dict[str, tuple[tuple[int, ...], type]]
 
@@ -23,7 +24,9 @@ class HostRunner:
     def __init__(self, session: Session, vocab_size: int) -> None:
         self._session = session
         self._vocab_size = vocab_size
-        self._can_shortlist = bool(session.get_overridable_initializers())
+        self._can_shortlist = "shortlist" in [
+            x.name for x in session.get_overridable_initializers()
+        ]
         self._debt = 0  # shortlists pause while they cost more than they save
         self._binding: _Binding | None = None
 
@@ -31,7 +34,7 @@ class HostRunner:
         return width
 
     def run(self, feeds: Sequence[Feed], window: Window) -> list[Scores]:
-        self._debt = max(0, self._debt - 1)
+        self._debt = max(0, self._debt - 1 - len(feeds) // _ROWS_PER_SAVING)
         # A miss runs a row's tokens again, so a prompt is not worth the risk.
         suits = all(feed.best_suffices and len(feed.scored) == len(feed.nodes) for feed in feeds)
         if suits and self._can_shortlist and self._debt <= 2 * _COST_OF_A_MISS:

@@ -55,7 +55,7 @@ def bench(
 def _measure(model: Model, texts: list[str], options: dict[str, Any]) -> dict[str, Any]:
     def timed(inputs: list[str], **changes: Any) -> tuple[float, int]:
         start = perf_counter()
-        results = model.search(inputs, **(options | changes))
+        results = model.search(inputs, scored=False, **(options | changes))
         return perf_counter() - start, sum(len(best.token_ids) for best, *_ in results)
 
     def median_ms(call: Callable[[str], tuple[float, int]]) -> float:

@@ -9,7 +9,8 @@ from time import perf_counter
 from typing import Any, cast
 
 from runtime.backends.step import Backend, DraftingBatch, Scores
-from runtime.decoding.drafting import MOST_SEQUENCES, Planner, guess
+from runtime.decoding.drafting import MOST_SEQUENCES, guess
+from runtime.decoding.planner import Guesses, Planner
 from runtime.decoding.search import Search, Strategy
 from runtime.errors import InputError
 from runtime.request import Node, Request
@@ -46,10 +47,10 @@ class Loop:
             self._retire(job)
         if not self.running:
             return
-        planner, began, drafted = self._planner(), perf_counter(), 0
-        if planner is not None and (steps := planner.steps()):
+        planner, began, guesses = self._planner(), perf_counter(), Guesses(0)
+        if planner is not None:
             searches = cast(list[Search], list(self.running.values()))
-            asks, drafted = guess(cast(DraftingBatch, self.batch), searches, steps)
+            asks, guesses = guess(cast(DraftingBatch, self.batch), searches, planner)
         else:  # sequences that have not yet diverged ask for the same node
             asks = {job.request: [*dict.fromkeys(x.asks())] for job, x in self.running.items()}
         guessed = perf_counter()
@@ -58,9 +59,9 @@ class Loop:
         for job in list(self.running):
             known = dict(zip(asks[job.request], scores[job.request], strict=True))
             taken = self._advance(job, known)
-            outcomes.append((taken, job in self.running and taken <= drafted))
-        if planner is not None and drafted:
-            planner.record_draft(drafted, guessed - began, perf_counter() - guessed, outcomes)
+            outcomes.append((taken, job in self.running and taken <= guesses.steps))
+        if planner is not None and guesses.steps:
+            planner.record_guesses(guesses, guessed - began, perf_counter() - guessed, outcomes)
         elif planner is not None:
             planner.record_plain(perf_counter() - began)
 

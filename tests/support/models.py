@@ -77,7 +77,7 @@ KINDS = {
         _rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **_STRETCH),
         tokenizers.byte_level,
     ),
-    "llama-yarn": ("llama", _rope("yarn", **_STRETCH), tokenizers.byte_level),
+    "llama-yarn": ("llama", _rope("yarn", **_STRETCH) | {"head_dim": 16}, tokenizers.byte_level),
     "mistral": ("mistral", _LLAMA | {"sliding_window": 7}, tokenizers.byte_level),
     "qwen2": (
         "qwen2",
