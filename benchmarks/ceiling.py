@@ -19,7 +19,7 @@ from runtime.bundle import Bundle
 from runtime.text.tokenizer import Tokenizer
 
 _SIDE, _LAYERS, _MANY_ROWS = 2048, 24, 256  # 400 MB in fp32, which no cache holds
-_BYTES = {"fp32": 1, "int8": 1, "int4": 0.625}  # read for each weight; in fp32 a draft reads them
+_BYTES = {"fp32": 1, "int8": 1, "int4": 0.64}  # read for each weight; in fp32 a draft reads them
 
 
 @dataclass(frozen=True)

@@ -91,8 +91,8 @@ def test_low_precision_cuda_graphs_agree_with_the_cpus(emulated, kind, precision
     subject, model, _ = emulated(kind, format="onnx", precision=precision, **GATE)
     ids, target = subject.ids(9), subject.ids(20)
     errors = np.abs(np.subtract(model.score(ids, target), subject.model.score(ids, target)))
-    # A token on the edge of a 4-bit head's candidates may be rescored on one side only.
-    assert (errors.mean() if precision == "int4" else errors.max()) < 0.1
+    # The two round the inputs of 8-bit layers differently: by block, and by row.
+    assert errors.max() < 0.02 if precision == "fp16" else errors.mean() < 0.1
 
 
 def bytes_per_step(model, gpus, **options):

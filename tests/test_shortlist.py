@@ -117,7 +117,7 @@ def test_a_shortlist_that_proves_nothing_is_not_believed(subject, monkeypatch):
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 @pytest.mark.parametrize("kind", ["t5-v1.1", "marian", "llama-yarn"])
 def test_a_quantized_head_chooses_alike_by_every_route(with_shortcuts, runs, kind, precision):
-    """In int8, one row goes by a 4-bit copy of the head, and many by the head itself."""
+    """One row goes by a 4-bit copy of the head, and many by the head itself."""
     subject = with_shortcuts(kind, precision=precision, min_agreement=0.3)
     inputs, options = [subject.ids(6, seed) for seed in range(8)], {"max_new_tokens": 12}
     for asked in ([inputs], [[ids] for ids in inputs]):

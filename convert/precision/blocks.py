@@ -11,7 +11,7 @@ from torch.nn import functional
 
 BLOCK_SIZES = (128, 64, 32, 16)  # those with fast kernels
 PREFERRED_BLOCK = 32
-_REACHES = (7.4, 7.8, 8.2, 8.7, 9.4)  # how many steps from zero a block's peak may lie
+_CLIPPINGS = (1.0, 0.94, 0.88, 0.8)  # shares of a block's range that 4 bits may span
 _CHUNK = 1 << 19  # values at a time, which stay in the processor's cache
 
 
@@ -87,9 +87,8 @@ def quantize_blocks(
     weights = _in_blocks(torch.ones(inputs) if importance is None else importance, size)
     parts = []
     for rows in weight.split(max(1, _CHUNK // inputs)):
-        steps, scales = _clipped(_in_blocks(rows, size), weights)
-        zeros = torch.full(scales.shape[:2], 8, dtype=torch.uint8)  # others would slow the kernel
-        parts.append(Blocks(4, steps.add_(8).byte(), scales[..., 0], zeros, inputs))
+        codes, scales, zeros = _clipped(_in_blocks(rows, size), weights)
+        parts.append(Blocks(4, codes.byte(), scales[..., 0], zeros[..., 0].byte(), inputs))
     return stack(parts)
 
 
@@ -105,21 +104,22 @@ def _in_blocks(x: Tensor, size: int) -> Tensor:
     return torch.unflatten(functional.pad(x, (0, extra)) if extra else x, -1, (-1, size))
 
 
-def _clipped(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Steps from -8 to 7, and their size. Its sign turns the longer side to the block's peak."""
-    low, high = values.amin(-1, keepdim=True), values.amax(-1, keepdim=True)
-    peaks = torch.where(high > -low, high, low.clamp(max=-1e-30))
+def _clipped(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    low = values.amin(-1, keepdim=True).clamp_(max=0)
+    span = (values.amax(-1, keepdim=True).clamp_(min=0) - low).clamp_(min=1e-30)
+    zeros = (-15 * low / span).round_()
+    lowest, highest = -zeros, 15 - zeros
 
     def steps(scales: Tensor) -> Tensor:
-        return (values / scales).round_().clamp_(-8, 7)
+        return (values / scales).round_().clamp_(lowest, highest)
 
-    best, most = peaks / -8, torch.full_like(peaks, -1)
-    for reach in _REACHES:
+    best, most = span / 15, torch.full_like(span, -1)
+    for share in _CLIPPINGS:
         # Given the steps, least squares gives the scale, and how much of the values it explains.
-        taken = steps(peaks / -reach)
+        taken = steps(span * (share / 15))
         weighed = taken * weights
         fit = (weighed * values).sum(-1, keepdim=True)
         scales = fit / (weighed * taken).sum(-1, keepdim=True).clamp_(min=1e-30)
-        better = (fit * scales > most) & (scales != 0)
+        better = (fit * scales > most) & (scales > 0)
         best, most = torch.where(better, scales, best), torch.where(better, fit * scales, most)
-    return steps(best), best
+    return steps(best) + zeros, best, zeros

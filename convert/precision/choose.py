@@ -19,12 +19,13 @@ _LADDERS: dict[Precision, tuple[Precision, ...]] = {
     "fp16": ("fp16", "fp32"),
     "bf16": ("bf16", "fp32"),
 }
-_BYTES: dict[Precision, float] = {"int4": 0.625, "int8": 1, "fp16": 2, "bf16": 2, "fp32": 4}
+_BYTES: dict[Precision, float] = {"int4": 0.64, "int8": 1, "fp16": 2, "bf16": 2, "fp32": 4}
 
 # The KL divergence per token to aim for, and how much larger the layers may get for that alone.
 _AIMS: dict[Precision, float] = {"int4": 0.02, "int8": 0.0005, "fp16": 0.0005, "bf16": 0.002}
 _GROWTH = 1.2
-_STANDS_OUT = 3  # times the average loss for each byte, which a layer must save to be raised
+# Times the average loss for each byte, which an int8 layer must save to be worth fp32's slowness.
+_STANDS_OUT = 3
 
 
 def choose_plan(
@@ -34,12 +35,13 @@ def choose_plan(
     count: Callable[[int], object],
 ) -> Plan:
     ladder, aim = _LADDERS[precision], _AIMS[precision]
+    head = architecture.head
     measured = measure(architecture, cases, ladder[:-1], count)
     chosen = dict.fromkeys(measured, precision)
     if precision == "fp16":
         chosen |= dict.fromkeys(_unbounded(architecture), "fp32")
     if precision not in FLOAT_TYPES:
-        del chosen[(architecture.head,)]  # the measurement does not see its best tokens rescored
+        del chosen[(head,)]  # the measurement does not see its best tokens rescored
 
     def loss(group: Group, level: Precision) -> float:
         return measured[group].loss.get(level, 0.0)
@@ -60,7 +62,8 @@ def choose_plan(
     room = sum(_GROWTH * size(group, precision) - size(group, chosen[group]) for group in chosen)
     excess = sum(loss(group, level) for group, level in chosen.items()) - aim
     lowest = [group for group, level in chosen.items() if level == precision]
-    worthwhile = _STANDS_OUT * (excess + aim) / sum(size(*entry) for entry in chosen.items())
+    average = (excess + aim) / sum(size(*entry) for entry in chosen.items())
+    worthwhile = _STANDS_OUT * average if precision == "int8" else 0
     for group in sorted(lowest, key=gain_per_byte, reverse=True):
         cost = size(group, higher(group)) - size(group, precision)
         if excess > 0 and cost <= room and gain_per_byte(group) >= worthwhile:
@@ -68,6 +71,8 @@ def choose_plan(
             room, chosen[group] = room - cost, higher(group)
 
     worst = sorted(chosen, key=lambda group: -loss(group, chosen[group]))[:3]
+    if precision not in FLOAT_TYPES:
+        chosen[(head,)] = "int8"  # in 4 bits, it would blur the probabilities of all other tokens
     raised = {group: level for group, level in chosen.items() if level != precision}
     exceptions = {layer.weight.name: level for group, level in raised.items() for layer in group}
     roundings = {
@@ -75,9 +80,8 @@ def choose_plan(
         for group, found in measured.items()
         if (level := chosen.get(group, precision)) in found.roundings
     }
-    head = architecture.head
     shortlists = precision not in FLOAT_TYPES and _has_a_large_head(architecture)
-    if shortlists and precision == "int8":
+    if shortlists:
         roundings[head.name + SCOUT] = measured[(head,)].roundings["int4"]
     return Plan(
         precision,

@@ -45,7 +45,7 @@ def measure(
         is_quantized_head = group == (architecture.head,) and precisions[0] not in FLOAT_TYPES
         matrix = centred(matrix) if is_quantized_head else matrix
         found[group] = _measure_layer(matrix, x[live], gradient[live], precisions)
-        if is_quantized_head and precisions[0] == "int8":
+        if is_quantized_head:
             found[group].roundings["int4"] = fit_quick_head(matrix, x[live])
         count(len(group))
 
