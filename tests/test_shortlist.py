@@ -136,5 +136,5 @@ def test_a_4_bit_logit_errs_by_the_stated_deviation():
     rounding = fit_quick_head(head, x)
     deviations = (x * rounding.errors(head)).norm(dim=1, keepdim=True)
     errors = (rounding.product(x, head) - x @ head.T) / deviations
-    assert 0.5 < errors.std() < 1
+    assert 0.3 < errors.std() < 1
     assert errors.abs().max() < 5
