@@ -85,12 +85,14 @@ def _seconds(precision: str, threads: int) -> tuple[float, float]:
             graph = Graph(file, 24)
             x = graph.input("x", np.float32, ["rows", _SIDE])
             for layer in range(_LAYERS):
-                ones = torch.ones(_SIDE, _SIDE)
+                # Random, since equal weights end up in the same memory, which a cache then holds.
+                weight = torch.randn(_SIDE, _SIDE)
                 if precision == "fp32":
-                    x = graph.op("MatMul", x, graph.stored(file.put(str(layer), ones / _SIDE)))
+                    matrix = file.put(str(layer), weight / _SIDE**0.5)
+                    x = graph.op("MatMul", x, graph.stored(matrix))
                 else:
-                    codes = graph.stored(file.put(str(layer), ones.char()))
-                    scale = graph.literal(1 / _SIDE, np.float32)
+                    codes = graph.stored(file.put(str(layer), (10 * weight).char()))
+                    scale = graph.literal(0.1 / _SIDE**0.5, np.float32)
                     x = graph.op("DynamicQuantizeMatMul", x, codes, scale, domain=MICROSOFT)
             graph.output("y", x, np.float32, ["rows", _SIDE])
             graph.save(folder / "products.onnx")

@@ -21,5 +21,5 @@ def read_embeddings(bundle: Bundle) -> Array:
 
             return read_buffer(path, table.name)
         return np.memmap(path, table.dtype, "r", table.offset, (size, table.width))
-    except (ValueError, AttributeError) as error:
+    except (OSError, ValueError, AttributeError) as error:
         raise BundleError(f"Cannot read the embeddings in {path}: {brief(error)}") from error

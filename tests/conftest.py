@@ -45,7 +45,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def with_shortcuts(tmp_path_factory):
-    """with_shortcuts(kind, **settings): a tiny model with the drafts and shortlists of real ones."""
+    """with_shortcuts(kind, **settings): a tiny model with a real one's draft and shortlists."""
 
     @cache
     def make(kind, **chosen):

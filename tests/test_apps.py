@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -134,7 +135,8 @@ def test_an_input_whose_values_overflow_spoils_no_other(tiny, tmp_path, kind, de
 
 
 @pytest.fixture
-def stepping_threads(monkeypatch):
+def stepping_threads(tiny, monkeypatch):
+    tiny("t5-v1.1")  # converting it takes steps too
     threads, step = set(), FastBatch.step
     monkeypatch.setattr(
         FastBatch, "step", lambda *arguments: threads.add(threading.get_ident()) or step(*arguments)
@@ -161,6 +163,18 @@ def test_calls_during_bulk_work_use_no_more_threads(tiny, stepping_threads):
         subject.assert_matches([subject.ids(5)], model, max_new_tokens=5)
         assert len(stepping_threads) == 2
         model.close()
+
+
+@pytest.mark.parametrize("replaced", [True, False])
+def test_bulk_work_keeps_the_model_that_was_loaded(tiny, tmp_path, replaced):
+    subject, bundle = tiny("t5-v1.1"), copy_of(tiny("t5-v1.1").bundle, tmp_path)
+    with runtime.load(bundle, "cpu", 2) as model:
+        shutil.rmtree(bundle)
+        if replaced:
+            shutil.copytree(tiny("t5-v1.1", seed=1).bundle, bundle)
+        subject.assert_matches(
+            [subject.ids(5, seed) for seed in range(64)], model, max_new_tokens=3
+        )
 
 
 def test_a_callers_processor_runs_on_one_thread(tiny, stepping_threads):

@@ -4,7 +4,9 @@ import random
 import re
 import warnings
 
+import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 
@@ -169,3 +171,24 @@ def test_what_cannot_be_traced_is_refused_with_the_reason(tmp_path, name):
 def test_the_traced_route_has_one_format(tmp_path):
     with pytest.raises(UnsupportedError, match="--layout standard"):
         Subject.converted(*undescribed.build("mvp", tmp_path / "mvp"), format="torchscript")
+
+
+@pytest.mark.parametrize("mask", [[1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [1, 0, 1, 0, 1], [1]])
+def test_the_fast_step_runs_by_its_documented_inputs_with_any_source_mask(with_shortcuts, mask):
+    subject = with_shortcuts("t5-v1.1")
+    ids, mask = np.array([subject.ids(len(mask))]), np.array([mask])
+    encoder, init, step = (
+        onnxruntime.InferenceSession(subject.bundle / f"{name}.onnx")
+        for name in ("encoder", "decoder_init", "decoder_with_past")
+    )
+    (encoded,) = encoder.run(None, {"input_ids": ids, "attention_mask": mask})
+    planes = init.run(None, {"encoder_hidden_states": encoded})
+    inputs = {"source_mask": mask, "new_lengths": np.array([1])}
+    for output, plane in zip(init.get_outputs(), planes, strict=True):
+        inputs |= {output.name: plane, output.name.replace("cross", "past"): np.zeros_like(plane)}
+    ranks = {"input_ids": 2, "position_ids": 2, "past_lengths": 1, "distances": 3, "scored": 1}
+    inputs |= {name: np.zeros([1] * rank, np.int64) for name, rank in ranks.items()}
+    (logits,) = step.run(["logits"], inputs)
+    with torch.no_grad():
+        expected = subject.eager(*map(torch.tensor, (ids, mask, [[0]]))).logits[0]
+    np.testing.assert_allclose(logits, expected, atol=1e-4)

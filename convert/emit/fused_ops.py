@@ -10,17 +10,15 @@ from convert.emit.graph import MICROSOFT, Graph
 from convert.emit.integer_products import StoredBlocks, StoredChannels
 from convert.emit.onnx_ops import OnnxOps
 from convert.emit.products import float_product, look_up
+from convert.emit.quantized_linears import Parts, rotate, store_as_they_are, store_rounded
 from convert.network.architecture import Activation, Attention, Linear, Norm, Weight, join
 from convert.network.biases import padding_bias
-from convert.precision.blocks import Blocks, stack
-from convert.precision.conditioning import ROTATION, Conditioning
+from convert.precision.conditioning import Conditioning
 from convert.precision.plan import FLOAT_TYPES, Plan
 from convert.precision.rounding import Rounding
 from runtime.bundle import Precision
 
 FAST_OPSET = 24
-
-Quantized = list[tuple[Sequence[Linear], StoredBlocks | StoredChannels]]
 
 
 class Append(NamedTuple):
@@ -48,7 +46,7 @@ class Storage:
     plan: Plan
     tables: Sequence[Weight]
     head: Weight  # stored by rows like a table, since rescoring looks them up
-    quantized: dict[str, Quantized] = field(default_factory=dict)  # by the name of a product
+    quantized: dict[str, Parts] = field(default_factory=dict)  # by the name of a product
 
 
 def cached_head_size(attention: Attention) -> int:
@@ -138,20 +136,20 @@ class FusedOps(OnnxOps, ABC):
     def _integer_products(
         self, x: str, layers: Sequence[Linear], precision: Precision
     ) -> list[tuple[Sequence[Linear], str]]:
-        joined, stored = join(layers), self.storage.quantized
+        joined, stored, file = join(layers), self.storage.quantized, self.graph.weights
         rounding = self.plan.roundings.get(joined.name) or Rounding(precision)
-        if joined.name not in stored:
-            stored[joined.name] = self._quantize(layers, rounding)
+        if joined.name not in stored and self.plan.as_stored:
+            stored[joined.name] = store_as_they_are(file, layers)
+        elif joined.name not in stored:
+            stored[joined.name] = store_rounded(file, layers, rounding)
         x = self._condition(x, joined, rounding.conditioning)
-        return [
-            (
-                part,
-                own.product(self.graph, x)
-                if isinstance(own, StoredBlocks)
-                else self._times_channels(x, own),
-            )
-            for part, own in stored[joined.name]
-        ]
+
+        def product(weights: StoredBlocks | StoredChannels) -> str:
+            if isinstance(weights, StoredBlocks):
+                return weights.product(self.graph, x)
+            return self._times_channels(x, weights)
+
+        return [(part, product(weights)) for part, weights in stored[joined.name]]
 
     def _condition(self, x: str, layer: Linear, conditioning: Conditioning) -> str:
         graph, smoothing, key = self.graph, conditioning.smoothing, f"{layer.name}.smoothing"
@@ -161,31 +159,13 @@ class FusedOps(OnnxOps, ABC):
             x = self.norm(before, replace(norm, weight=gain))
         elif smoothing is not None:
             x = self.multiply(x, graph.weight(key, lambda: smoothing))
-        if conditioning.rotated:
-            inputs = layer.weight.shape[1]
-            is_head = layer.weight.name == self.storage.head.name  # which reads [scored, width]
-            kept = [0] if is_head else [0, 0]
-            groups = self.reshape(x, [*kept, inputs // len(ROTATION), len(ROTATION)])
-            rotated = graph.op("MatMul", groups, graph.weight("rotation", lambda: ROTATION))
-            x = self.reshape(rotated, [*kept, inputs])
-        return x
+        if not conditioning.rotated:
+            return x
+        is_head = layer.weight.name == self.storage.head.name  # which reads [scored, width]
+        return rotate(self, x, rank=2 if is_head else 3, width=layer.weight.shape[1])
 
     def _resize_heads(self, x: str, size: int, new_size: int) -> str:
         if size == new_size:
             return x
         pads = self.graph.literal([0] * 7 + [new_size - size])  # a negative pad cuts
         return self.regroup(self.graph.op("Pad", self.regroup(x, (-1, size)), pads), (-1,))
-
-    def _quantize(self, layers: Sequence[Linear], rounding: Rounding) -> Quantized:
-        """The layers as one product or, if a checkpoint ordered their inputs apart, one each."""
-        file, joined = self.graph.weights, join(layers)
-        if not self.plan.as_stored:
-            rounded = rounding.quantize(joined.weight.load())
-            if isinstance(rounded, Blocks):
-                return [(layers, StoredBlocks.write(file, joined.name, rounded))]
-            return [(layers, StoredChannels.write(file, joined.name, rounded))]
-        blocks = [layer.weight.blocks() for layer in layers if layer.weight.blocks]
-        if all(own.reads_like(blocks[0]) for own in blocks):
-            return [(layers, StoredBlocks.write(file, joined.name, stack(blocks)))]
-        pairs = zip(layers, blocks, strict=True)
-        return [([layer], StoredBlocks.write(file, layer.name, own)) for layer, own in pairs]

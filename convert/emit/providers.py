@@ -12,7 +12,7 @@ from convert.network.transformer import scaled
 
 
 class _Source(NamedTuple):
-    is_one_token: str
+    goes_by_length: str
     last_slots: str
     slots: str
 
@@ -33,7 +33,14 @@ class CpuOps(FusedOps):
         lengths = op("ReduceSum", mask, self.graph.literal([1]), keepdims=0)
         is_one_token = op("Equal", self.length(ids, 1), self.graph.literal(1))
         last_slots, slots = self._as_int32(self.add(lengths, -1), self.length(mask, 1))
-        self._sources[bias] = _Source(is_one_token, last_slots, slots)
+        # Padding is on the right if no 1 follows a 0.
+        before, after = (
+            op("Slice", mask, *map(self.graph.literal, bounds))
+            for bounds in (([0], [-1], [1]), ([1], [1 << 62], [1]))
+        )
+        rises = op("ReduceMax", self.subtract(after, before), keepdims=0)
+        goes_by_length = op("And", is_one_token, op("Less", rises, self.graph.literal(1)))
+        self._sources[bias] = _Source(goes_by_length, last_slots, slots)
         return bias
 
     def attend(self, query: str, key: str, value: str, bias: str, attention: Attention) -> str:
@@ -57,7 +64,7 @@ class CpuOps(FusedOps):
                 graph.op("GroupQueryAttention", *inputs, causal=0, kv_num_heads=heads, **settings)
             ]
 
-        return graph.either(source.is_one_token, by_length, masked)[0]
+        return graph.either(source.goes_by_length, by_length, masked)[0]
 
     def _times_channels(self, x: str, channels: StoredChannels) -> str:
         return channels.product_of_bytes(self.graph, x)

@@ -49,7 +49,9 @@ class FastBackend:
     def by_core(self) -> list["_OneCore"]:
         cores = self._processor.threads
         size = sum(file.size for file in self._bundle.manifest.files.values())
-        return [_OneCore(self._bundle, cores)] * cores * (cores > 1 and size <= _LARGEST_BY_CORE)
+        if cores == 1 or size > _LARGEST_BY_CORE:
+            return []
+        return [_OneCore(self, self._bundle, cores)] * cores
 
     def runner(self, graph: str = _STEP) -> Runner:
         return HostRunner(self._sessions[graph], self.network.vocab_size)
@@ -91,7 +93,8 @@ class _OneCore:
     device = "cpu"
     drafts = False
 
-    def __init__(self, bundle: Bundle, cores: int) -> None:
+    def __init__(self, whole: FastBackend, bundle: Bundle, cores: int) -> None:
+        self._whole = whole
         self._bundle = bundle
         self._cores = cores
         self._lock = threading.Lock()
@@ -99,8 +102,16 @@ class _OneCore:
 
     def open(self) -> FastBatch:
         with self._lock:
-            self._backend = self._backend or FastBackend(self._bundle, Cpu(1), self._cores)
+            self._backend = self._backend or self._load()
         return self._backend.open()
+
+    def _load(self) -> FastBackend:
+        try:
+            backend = FastBackend(self._bundle, Cpu(1), self._cores)
+            self._bundle.verify()
+        except BundleError:  # it was replaced or removed after loading, so only the first will do
+            return self._whole
+        return backend
 
     def by_core(self) -> list["_OneCore"]:
         return []

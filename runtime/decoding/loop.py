@@ -33,7 +33,7 @@ class Loop:
         self.batch = backend.open()
         self.running: dict[Job, Strategy] = {}
         self._drafts = backend.drafts
-        self._planners: dict[tuple[int, int, bool], Planner] = {}
+        self._planners: dict[tuple[int, int, bool, bool], Planner] = {}
 
     def admit(self, jobs: list[Job]) -> None:
         self.batch.admit([job.request for job in jobs])
@@ -69,15 +69,16 @@ class Loop:
         """For the work in hand, if drafting can help with it."""
         if not self._drafts or len(self.running) > MOST_SEQUENCES:
             return None
-        sequences, samples = 0, False
+        sequences, samples, shortlists = 0, False, True
         for strategy in self.running.values():
             if not isinstance(strategy, Search) or not strategy.can_be_drafted:
                 return None
             sequences += strategy.request.options.width
             samples |= strategy.request.options.do_sample
+            shortlists &= strategy.request.best_suffices
         if sequences > MOST_SEQUENCES:
             return None
-        kind = (sequences, len(self.running), samples)
+        kind = (sequences, len(self.running), samples, shortlists)
         return self._planners.get(kind) or self._planners.setdefault(kind, Planner(sequences))
 
     def _advance(self, job: Job, known: Mapping[Node, Scores]) -> int:
