@@ -18,7 +18,8 @@ from runtime.request import Node, Request
 if TYPE_CHECKING:
     from runtime.backends.fast import FastBackend
 
-_FIRST_SLOTS = 128
+_FIRST_SLOTS = 32
+_FIRST_SLOTS_ON_A_GPU = 128
 _SOURCE_ROUNDING = 8
 _PROMPT_CHUNK = batching.TOKENS_PER_RUN  # attention needs memory by this times the length
 _KEPT_WHEN_IDLE = 32 << 20  # bytes of cache worth keeping for the next call
@@ -116,7 +117,8 @@ class FastBatch:
 
     def _allocate(self) -> None:
         memory, cross_shape = self._backend.memory, self._backend.network.cross_cache
-        self._own = Cache(memory, self._backend.self_shape, 1, _FIRST_SLOTS)
+        slots = _FIRST_SLOTS_ON_A_GPU if self._runner.keeps_capacity else _FIRST_SLOTS
+        self._own = Cache(memory, self._backend.self_shape, 1, slots)
         self._cross = Cache(memory, cross_shape, 1, _SOURCE_ROUNDING) if cross_shape else None
 
     def _add_sources(self, cross: Cache, sources: list[list[int]]) -> None:
@@ -129,7 +131,7 @@ class FastBatch:
         # Cross-attention costs by the capacity, so that follows the longest source down too.
         slots = cross.slots if needed <= cross.slots <= 1.25 * needed else needed
         if self._runner.keeps_capacity:
-            slots = max(cross.slots, _FIRST_SLOTS, power_of_two(needed))
+            slots = max(cross.slots, _FIRST_SLOTS_ON_A_GPU, power_of_two(needed))
         cross.resize(self._own.rows, slots, held)
         for run in batching.runs(lengths):
             moves = [Move(at, range(lengths[i]), len(held) + i) for at, i in enumerate(run)]
