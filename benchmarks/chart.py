@@ -23,9 +23,9 @@ def draw(figures: Sequence[Mapping[str, Any]], path: Path) -> None:
     figure = Figure(figsize=(7.5, 1.2 + 0.3 * len(figures)), layout="constrained")
     axes = figure.subplots()
     axes.barh(labels, ceilings, color="#e4e4e4", label="if only the matrix products took time")
-    for label, entry in zip(labels, figures, strict=True):
-        axes.barh(label, entry["ratio"], color=_COLOURS[entry["precision"]])
-        axes.text(0.05, label, f"{entry['ratio']:.2f}x", color="white", va="center")
+    for place, entry in enumerate(figures):
+        axes.barh(place, entry["ratio"], color=_COLOURS[entry["precision"]])
+        axes.text(0.05, place, f"{entry['ratio']:.2f}x", color="white", va="center")
     axes.axvline(1, color="black", linewidth=0.8, label="the fastest peer")
     axes.axvline(_GOAL, color="black", linewidth=0.8, linestyle="--", label="the goal")
     axes.set_xlabel("Tercet's speed, as a multiple of the fastest peer's")
