@@ -67,7 +67,7 @@ def test_rounding_errs_by_about_a_step(seed, outputs, inputs, bits):
     weight = torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(seed))
     weight[0] *= seed % 2  # a row of zeros has no range
     error = (Rounding(f"int{bits}").quantize(weight).dequantize() - weight).square().mean().sqrt()
-    assert error <= 2 * weight.abs().max() / (2**bits - 1) * 0.7
+    assert error <= 2 * weight.abs().max() / (2**bits - 1) * 0.6
 
 
 @pytest.fixture

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from convert.precision.rows import round_rows, rows_at_a_time
+
 BLOCK_SIZES = (128, 64, 32, 16)  # those with fast kernels
 PREFERRED_BLOCK = 32
 _CLIPPINGS = (1.0, 0.94, 0.88, 0.8)  # shares of a block's range that 4 bits may span
-_CHUNK = 1 << 19  # values at a time, which stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,8 @@ class Blocks:
 
     def product(self, x: Tensor) -> Tensor:
         """What the CPU computes: `x` is rounded to bytes, with a scale for each block of a row."""
-        values = _in_blocks(x, self.codes.shape[2])
-        steps = (values.abs().amax(-1, keepdim=True) / 127).clamp_(min=1e-30)
-        return ((values / steps).round_() * steps).flatten(1)[
-            :, : self.inputs
-        ] @ self.dequantize().T
+        rounded = round_rows(_in_blocks(x, self.codes.shape[2]), 127).flatten(1)
+        return rounded[:, : self.inputs] @ self.dequantize().T
 
     def rows(self, part: slice) -> Blocks:
         return replace(
@@ -86,7 +84,7 @@ def quantize_blocks(
     size = block_size(inputs, most)
     weights = _in_blocks(torch.ones(inputs) if importance is None else importance, size)
     parts = []
-    for rows in weight.split(max(1, _CHUNK // inputs)):
+    for rows in weight.split(rows_at_a_time(weight)):
         codes, scales, zeros = _clipped(_in_blocks(rows, size), weights)
         parts.append(Blocks(4, codes.byte(), scales[..., 0], zeros[..., 0].byte(), inputs))
     return stack(parts)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from convert.precision.channels import Channels, quantize_channels
+from convert.precision.rows import sample_rows
 
 WIDEST_BOUNDED_HEAD = 2048  # the bound loosens with the width, and the head's share of a step falls
 
@@ -35,7 +36,7 @@ class BoundedHead:
 
 def bound_head(head: Tensor) -> BoundedHead:
     width, centre = head.shape[1], head.mean(0)
-    mixing, unmixing = _mixing(head[:: -(-len(head) // _SAMPLED_ROWS)] - centre)
+    mixing, unmixing = _mixing(sample_rows(head, _SAMPLED_ROWS) - centre)
     parts, lengths, errors = [], [], []
     for chunk in head.split(_CHUNK):
         rows = (chunk - centre) @ unmixing

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_CHUNK = 1 << 19  # values at a time, which stay in the processor's cache
+from convert.precision.rows import round_rows, rows_at_a_time
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,7 @@ class Channels:
 
     def product(self, x: Tensor) -> Tensor:
         """What the CPU computes: each row of `x` is rounded to bytes too, with its own scale."""
-        levels = 127 if (x < 0).any() else 255
-        steps = (x.abs().amax(-1, keepdim=True) / levels).clamp_(min=1e-30)
-        return ((x / steps).round_() * steps) @ self.dequantize().T
+        return round_rows(x, 127 if (x < 0).any() else 255) @ self.dequantize().T
 
 
 def quantize_channels(weight: Tensor) -> Channels:
@@ -32,7 +30,7 @@ def quantize_channels(weight: Tensor) -> Channels:
     A CPU without VNNI adds two products with inputs of up to 255 in 16 bits, which would saturate.
     """
     codes, scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight))
-    count = max(1, _CHUNK // weight.shape[1])
+    count = rows_at_a_time(weight)
     for start in range(0, len(weight), count):
         part = slice(start, start + count)
         rows = weight[part]

@@ -42,11 +42,13 @@ def measure(
 
     def observe(group: Group, matrix: Tensor, x: Tensor, gradient: Tensor) -> None:
         live = gradient.abs().amax(-1) > 0  # padding has no effect on the scores
-        is_quantized_head = group == (architecture.head,) and precisions[0] not in FLOAT_TYPES
-        matrix = centred(matrix) if is_quantized_head else matrix
-        found[group] = _measure_layer(matrix, x[live], gradient[live], precisions)
-        if is_quantized_head:
-            found[group].roundings["int4"] = fit_quick_head(matrix, x[live])
+        x, gradient = x[live], gradient[live]
+        if group == (architecture.head,) and precisions[0] not in FLOAT_TYPES:
+            matrix = centred(matrix)  # and it is always in 8 bits, beside a 4-bit scout
+            found[group] = _measure_layer(matrix, x, gradient, ["int8"])
+            found[group].roundings["int4"] = fit_quick_head(matrix, x)
+        else:
+            found[group] = _measure_layer(matrix, x, gradient, precisions)
         count(len(group))
 
     def product(x: Tensor, group: Group) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor
 from convert.precision.blocks import PREFERRED_BLOCK, Blocks, quantize_blocks
 from convert.precision.channels import Channels, quantize_channels
 from convert.precision.conditioning import Conditioning
+from convert.precision.rows import sample_rows
 from runtime.bundle import Precision
 
 _SAMPLED_OUTPUTS = 256
@@ -25,7 +26,7 @@ class Rounding:
     def choices(cls, precision: Precision, weight: Tensor, x: Tensor) -> list["Rounding"]:
         """For a layer that reads rows like `x`, the quickest to run first."""
         found = []
-        for conditioning in Conditioning.choices(_sample(weight), x):
+        for conditioning in Conditioning.choices(sample_rows(weight, _SAMPLED_OUTPUTS), x):
             squares = conditioning.inputs(x).square().sum(0)
             found.append(
                 cls(precision, conditioning, squares / squares.mean().clamp(min=1e-30) + 0.1)
@@ -44,7 +45,7 @@ class Rounding:
 
     def errors(self, weight: Tensor) -> Tensor:
         """What rounding adds for each unit of each input: a standard deviation, in a bad row."""
-        rows = weight[:: -(-len(weight) // _ROWS_FOR_ERRORS)]
+        rows = sample_rows(weight, _ROWS_FOR_ERRORS)
         errors = self.quantize(rows).dequantize() - self.conditioning.weights(rows)
         worst, smoothing = (
             errors.square().mean(1).quantile(0.99).sqrt(),
@@ -60,7 +61,7 @@ def fit_quick_head(head: Tensor, x: Tensor) -> Rounding:
 
 def fit(choices: list[Rounding], weight: Tensor, x: Tensor) -> Rounding:
     """Each step of conditioning costs time, so it must earn its place."""
-    sample = _sample(weight)
+    sample = sample_rows(weight, _SAMPLED_OUTPUTS)
     exact = x @ sample.T
     sizes = exact.square().sum(1).clamp_(min=1e-30)
     errors = [((own.product(x, sample) - exact).square().sum(1) / sizes).mean() for own in choices]
@@ -73,7 +74,3 @@ def fit(choices: list[Rounding], weight: Tensor, x: Tensor) -> Rounding:
 def centred(head: Tensor) -> Tensor:
     """What all tokens' rows share changes no probability, and would only use up the bits."""
     return head - head.mean(0)
-
-
-def _sample(weight: Tensor) -> Tensor:
-    return weight[:: -(-len(weight) // _SAMPLED_OUTPUTS)]

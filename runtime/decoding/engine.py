@@ -22,6 +22,7 @@ class Engine:
         self._lock = threading.Lock()
         self._main = Worker(backend)
         self._crew = [Worker(part) for part in backend.by_core()]
+        self._workers = [self._main, *self._crew]
 
     @property
     def backend(self) -> Backend:
@@ -33,7 +34,7 @@ class Engine:
 
     @property
     def is_idle(self) -> bool:
-        return not any(worker.busy for worker in (self._main, *self._crew))
+        return not any(worker.busy for worker in self._workers)
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """Queue one call's jobs."""
@@ -44,7 +45,7 @@ class Engine:
         ordered = sorted(jobs, key=lambda job: -job.request.size)
         with self._lock:
             _ = self.backend
-            held = sum(worker.unfinished for worker in (self._main, *self._crew))
+            held = sum(worker.unfinished for worker in self._workers)
             if held + len(jobs) > limits.MAX_QUEUED_INPUTS:
                 raise InputError(
                     f"More than {limits.MAX_QUEUED_INPUTS:,} inputs would be waiting. Try later."
@@ -58,7 +59,7 @@ class Engine:
         if os.getpid() == self._process:
             with self._lock:
                 self._backend = None
-            for worker in (self._main, *self._crew):
+            for worker in self._workers:
                 worker.close()
 
     def _workers_for(self, jobs: Sequence[Job]) -> list[Worker]:
