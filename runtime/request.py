@@ -61,7 +61,8 @@ class Request:
 
     @cached_property
     def copier(self) -> Copier:
-        return Copier(self.source or self.prompt)
+        may_repeat = not self.options.no_repeat_ngram_size
+        return Copier(self.source or self.prompt, len(self.prompt) if may_repeat else None)
 
     @cached_property
     def best_suffices(self) -> bool:

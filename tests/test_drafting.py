@@ -108,6 +108,21 @@ def test_one_slow_trial_does_not_keep_drafting_off():
     assert sum(depth > 8 for depth in depths[20:]) > 15
 
 
+def test_drafting_that_narrowly_pays_comes_back_soon_after_a_slow_spell():
+    planner, drafted = Planner(sequences=4), []
+    for index in range(1400):
+        slowness = 1.3 if index < 1000 else 1
+        drafted.append(steps := planner.steps())
+        if steps:
+            planner.record_guesses(
+                Guesses(steps), steps * 0.6 * slowness, 1 + steps * 0.25, [(steps + 1, False)]
+            )
+        else:
+            planner.record_plain(1)
+    assert sum(map(bool, drafted[800:1000])) < 50
+    assert sum(map(bool, drafted[1150:])) > 240
+
+
 @pytest.mark.parametrize("beams", [1, 3])
 def test_close_calls_are_checked_both_ways(subject, monkeypatch, beams):
     """A round then ends at a doubt, where it would else go on from a wrong guess."""
@@ -128,15 +143,30 @@ def test_close_calls_are_checked_both_ways(subject, monkeypatch, beams):
     assert wrong_guesses(0.1) < wrong_guesses(0)
 
 
-@given(*[st.lists(st.integers(0, 2), min_size=1, max_size=11).map(tuple)] * 2)
-def test_the_longest_match_is_found(read, history):
-    ends = [
-        (length, place)
-        for place in range(len(read))
+@given(*[st.lists(st.integers(0, 2), min_size=1, max_size=11).map(tuple)] * 2, st.booleans())
+def test_the_longest_match_is_found(read, history, searches_output):
+    found = [
+        (length, source, place, text[place:])
+        for source, text in enumerate([read, history][: 1 + searches_output])
+        for place in range(len(text))
         for length in range(2, min(LONGEST_MATCH, place, len(history)) + 1)
-        if read[place - length : place] == history[-length:]
+        if text[place - length : place] == history[-length:]
     ]
-    assert Copier(read).match(history) == max(ends, default=None)
+    match = Copier(read, 0 if searches_output else None).match(history)
+    assert match == (max(found)[::3] if found else None)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "t5-v1.1"])
+def test_4_bit_bundles_copy_by_a_rule_that_no_other_request_changes(tiny, monkeypatch, kind):
+    subject, steps, step = tiny(kind, precision="int4", min_agreement=0.1), [], FastBatch.step
+    monkeypatch.setattr(FastBatch, "step", lambda *arguments: steps.append(1) or step(*arguments))
+    others = [token for token in range(subject.eager.config.vocab_size) if token not in (7, 8)]
+    options, ids = {"max_new_tokens": 60, "suppress_tokens": others}, subject.ids(6)
+    (alone,) = subject.model.search(ids, **options)
+    assert len(steps) < 45
+    assert subject.model.search([subject.ids(9, 1), ids], **options)[1] == [alone]
+    (uncopied,) = subject.model.search(ids, logits_processor=lambda _, scores: scores, **options)
+    assert uncopied.token_ids == alone.token_ids
 
 
 def test_copying_is_chosen_while_it_is_right():

@@ -8,13 +8,20 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from convert import pipeline
+from convert import families, pipeline
+from convert.checkpoint.source import open_checkpoint
 from convert.emit.fused_ops import FusedOps
 from convert.emit.graph import MICROSOFT, Graph
 from convert.emit.integer_products import StoredChannels
 from convert.emit.weight_file import WeightFile
 from convert.errors import ParityError, UnsupportedError
+from convert.network.architecture import join
+from convert.parity.samples import Case
+from convert.parity.tensors import request_for
 from convert.pipeline import convert
+from convert.precision.conditioning import Conditioning
+from convert.precision.folding import fold
+from convert.precision.measure import _forward
 from convert.precision.plan import Plan
 from convert.precision.rounding import Rounding
 from convert.settings import Settings
@@ -156,7 +163,92 @@ def test_an_int8_row_is_the_same_alone_and_among_256(tiny, kind):
         assert alone.score == pytest.approx(best.score, abs=0.05)
 
 
-@pytest.mark.parametrize("provider", ["product_of_bytes", "product_as_blocks"])
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("kind", ["t5-v1.1", "qwen3"])
+def test_a_row_caches_the_same_bits_beside_any_others(tiny, kind, precision):
+    """On a real model, a change in the last bit grows until it changes a token."""
+    subject = tiny(kind, format="onnx", precision=precision, min_agreement=0.1)
+
+    def cached(*widths):
+        """By a request that reads one token a step, beside others that read `widths`."""
+        batch, chains = subject.model.engine.backend.open(), {}
+        for seed, width in enumerate([1, *widths]):
+            source = subject.ids(7 + seed, seed) * subject.eager.config.is_encoder_decoder
+            request = request_for(Case(source, [3] * 100))
+            chains[request] = request.tree.chain(subject.ids(12 * width, seed))[width - 1 :: width]
+        batch.admit(list(chains))
+        for step in range(12):
+            batch.step({request: [nodes[step]] for request, nodes in chains.items()})
+        return batch.tensors(next(iter(chains)))
+
+    for widths in ([1, 1], [3]):
+        np.testing.assert_equal(cached(*widths), cached())
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("t5", {"d_kv": 32}),
+        ("t5-v1.1", {}),
+        ("bart", {"activation_function": "relu"}),
+        ("llama-biased", {}),
+        ("gpt2", {}),
+    ],
+)
+def test_folding_keeps_the_function(build, kind, changes):
+    model, _, folder = build(kind, **changes)
+    model.save_pretrained(folder)
+    architecture, generator = families.describe(open_checkpoint(str(folder))), torch.Generator()
+    roundings = {
+        layer.name: Rounding(
+            "int8",
+            Conditioning(
+                torch.rand(layer.weight.shape[1], generator=generator).mul(4).exp(),
+                rotated=layer.weight.shape[1] % 32 == 0,
+            ),
+        )
+        for stack in architecture.stacks
+        for block in stack.layers
+        for layer in (block.feed_forward.down, block.self_attention.output)
+    }
+    folded, plan = fold(architecture, Plan("int8", roundings=roundings))
+    moved = [own for own in plan.roundings.values() if own.conditioning.smoothing is None]
+    assert moved
+    source, target = [5, 9, 4, 8, 7] * (architecture.encoder is not None), [3, 6, 10, 11]
+    inputs = {"input_ids": torch.tensor([source or target])}
+    if source:
+        inputs["decoder_input_ids"] = torch.tensor([target])
+    with torch.no_grad():
+        found = _forward(
+            folded, [Case(source, target)], lambda x, group: x @ join(group).weight.load().T
+        )
+        torch.testing.assert_close(found, model(**inputs).logits, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("inputs", [256, 200])
+def test_4_bit_errors_cancel_on_inputs_that_were_not_seen(inputs):
+    generator = torch.Generator().manual_seed(0)
+    weight, directions, mixes, noise = (
+        torch.randn(shape, generator=generator)
+        for shape in [(64, inputs), (12, inputs), (600, 12), (600, inputs)]
+    )
+    seen, unseen = (mixes @ directions + noise).split(300)
+    plain = Rounding.choices("int4", weight, seen)[0]
+    before, after = (
+        (own.product(unseen, weight) - unseen @ weight.T).square().mean()
+        for own in (plain, plain.cancelling(seen))
+    )
+    assert after < 0.6 * before
+
+
+PRODUCTS = {
+    "small": lambda channels, *rest: channels.product_of_bytes(*rest, is_large=False)[0],
+    "large": lambda channels, *rest: channels.product_of_bytes(*rest, is_large=True)[0],
+    "cuda": StoredChannels.product_as_blocks,
+}
+
+
+@pytest.mark.parametrize("provider", PRODUCTS)
 @pytest.mark.parametrize("rectified", [False, True])
 @pytest.mark.parametrize(("outputs", "inputs"), [(16, 256), (2050, 35)])
 def test_int8_products_do_not_saturate(tmp_path, provider, rectified, outputs, inputs):
@@ -167,8 +259,8 @@ def test_int8_products_do_not_saturate(tmp_path, provider, rectified, outputs, i
     with WeightFile(tmp_path / "weights.bin", int) as file:
         graph = Graph(file, 24)
         x = graph.input("x", np.float32, ["rows", inputs])
-        product = getattr(StoredChannels.write(file, "w", channels), provider)
-        y = product(graph, graph.op("Relu", x) if rectified else x)
+        stored = StoredChannels.write(file, "w", channels)
+        y = PRODUCTS[provider](stored, graph, graph.op("Relu", x) if rectified else x)
         graph.output("y", y, np.float32, ["rows", outputs])
         graph.save(tmp_path / "product.onnx")
     session = Cpu(1).open(tmp_path / "product.onnx", "constants")

@@ -8,10 +8,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from convert.emit.graph import Graph
+from convert.emit.scores import top_by_groups
+from convert.emit.weight_file import WeightFile
 from convert.precision.bounded_head import bound_head
 from convert.precision.rounding import fit_quick_head
 from runtime.backends import host_runner
 from runtime.backends.host_runner import HostRunner
+from runtime.backends.sessions import Cpu
 from tests.support import eager
 from tests.test_decoding import draw_filters, likely_tokens
 
@@ -138,3 +142,22 @@ def test_a_4_bit_logit_errs_by_the_stated_deviation():
     errors = (rounding.product(x, head) - x @ head.T) / deviations
     assert 0.3 < errors.std() < 1
     assert errors.abs().max() < 5
+
+
+@pytest.mark.parametrize("vocab_size", [32128, 50257, 58101, 640])
+def test_the_best_of_the_best_groups_are_the_best_of_all(tmp_path, vocab_size):
+    with WeightFile(tmp_path / "weights.bin", int) as file:
+        graph = Graph(file, 24)
+        found = top_by_groups(
+            graph, graph.input("x", np.float32, ["rows", vocab_size]), 33, vocab_size
+        )
+        for name, value, kind in zip(("values", "ids"), found, (np.float32, np.int64), strict=True):
+            graph.output(name, value, kind, ["rows", 33])
+        graph.save(tmp_path / "top.onnx")
+    x = np.random.default_rng(0).permuted(
+        np.tile(np.arange(vocab_size, dtype=np.float32), (3, 1)), axis=1
+    )
+    x[0].sort()  # the best are all in one group or two
+    values, ids = Cpu(1).open(tmp_path / "top.onnx").run(None, {"x": x})
+    np.testing.assert_equal(ids, np.argsort(-x)[:, :33])
+    np.testing.assert_equal(values, np.take_along_axis(x, ids, 1))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ from convert.emit.weight_file import WEIGHTS_FILE, WeightFile
 from convert.network import transformer
 from convert.network.architecture import Architecture, Attention
 from convert.network.biases import Biases
+from convert.precision.folding import fold
 from convert.precision.plan import Plan
 from runtime.backends.cache import cache_names
 from runtime.bundle import CacheShape
@@ -36,6 +38,7 @@ def write_fast(
     builders: dict[str, Callable[[FusedOps, Architecture], None]] = {"decoder_with_past": _step}
     if architecture.encoder is not None:
         builders = {"encoder": _encoder, "decoder_init": _decoder_init} | builders
+    architecture, plan = fold(architecture, plan)
     storage = Storage(
         plan, [stack.embedding for stack in architecture.stacks], architecture.head.weight
     )
@@ -58,10 +61,9 @@ def write_fast(
             with writing("cuda", helper.__name__) as graph:
                 helper(graph)
         if plan.draft is not None:
+            copy, draft = fold(architecture, plan.draft)
             with writing("cpu", "draft") as graph:
-                _step(
-                    CpuOps(graph, Storage(plan.draft, storage.tables, storage.head)), architecture
-                )
+                _step(CpuOps(graph, replace(storage, plan=draft)), copy)
 
     table = architecture.decoder.embedding
     return Emitted(files, weights.embeddings(table_key(table, plan.of_table(table))))
@@ -97,7 +99,7 @@ def _decoder_init(ops: FusedOps, architecture: Architecture) -> None:
 
 
 def _step(ops: FusedOps, architecture: Architecture) -> None:
-    graph = ops.graph
+    graph, ops.is_step = ops.graph, True
     own, cross = cache_shapes(architecture)
     ids = graph.input("input_ids", np.int64, ["batch", "tokens"])
     positions = graph.input("position_ids", np.int64, ["batch", "tokens"])

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
 
+from torch import Tensor
+
 from convert.emit.graph import MICROSOFT, Graph
-from convert.emit.integer_products import StoredBlocks, StoredChannels
+from convert.emit.integer_products import ByRow, StoredBlocks, StoredChannels
 from convert.emit.onnx_ops import OnnxOps
 from convert.emit.products import float_product, look_up
 from convert.emit.quantized_linears import Parts, rotate, store_as_they_are, store_rounded
 from convert.network.architecture import Activation, Attention, Linear, Norm, Weight, join
 from convert.network.biases import padding_bias
-from convert.precision.conditioning import Conditioning
 from convert.precision.plan import FLOAT_TYPES, Plan
 from convert.precision.rounding import Rounding
 from runtime.bundle import Precision
@@ -58,11 +59,13 @@ class FusedOps(OnnxOps, ABC):
     """What the providers' graphs share. Only weights and their products are ever narrow."""
 
     has_fp16: bool
+    is_step = False  # of decoding, which mostly reads a few tokens
 
     def __init__(self, graph: Graph, storage: Storage) -> None:
         super().__init__(graph, storage.tables)
         self.storage = storage
         self.plan = storage.plan
+        self.by_row: dict[str, ByRow] = {}  # products whose last step the next operator may take
         self._rms_norms: dict[str, tuple[str, Norm]] = {}  # what each such value was made from
 
     def embed(self, table: Weight, ids: str) -> str:
@@ -99,6 +102,8 @@ class FusedOps(OnnxOps, ABC):
             return super().activate(x, activation)
         if activation == "silu":
             return self.graph.op("QuickGelu", x, domain=MICROSOFT, alpha=1.0)
+        if activation == "gelu" and (biased := self.graph.inputs_to("Add", x)):
+            return self.graph.op("BiasGelu", *biased, domain=MICROSOFT)
         return self.graph.op("Gelu", x, approximate="none" if activation == "gelu" else "tanh")
 
     def rotate(self, x: str, cos: str, sin: str, heads: int, head_size: int) -> str:
@@ -131,7 +136,7 @@ class FusedOps(OnnxOps, ABC):
     def _append_and_attend(self, step: CachedAttention) -> list[str]: ...
 
     @abstractmethod
-    def _times_channels(self, x: str, channels: StoredChannels) -> str: ...
+    def _times_channels(self, x: str, channels: StoredChannels, is_head: bool) -> str: ...
 
     def _integer_products(
         self, x: str, layers: Sequence[Linear], precision: Precision
@@ -142,27 +147,27 @@ class FusedOps(OnnxOps, ABC):
             stored[joined.name] = store_as_they_are(file, layers)
         elif joined.name not in stored:
             stored[joined.name] = store_rounded(file, layers, rounding)
-        x = self._condition(x, joined, rounding.conditioning)
+        is_head = joined.weight.name == self.storage.head.name
+        x = self._smooth(x, joined, rounding.conditioning.smoothing)
+        if rounding.conditioning.rotated:  # the head reads [scored, width]
+            x = rotate(self, x, rank=2 if is_head else 3, width=joined.weight.shape[1])
 
         def product(weights: StoredBlocks | StoredChannels) -> str:
             if isinstance(weights, StoredBlocks):
                 return weights.product(self.graph, x)
-            return self._times_channels(x, weights)
+            return self._times_channels(x, weights, is_head)
 
         return [(part, product(weights)) for part, weights in stored[joined.name]]
 
-    def _condition(self, x: str, layer: Linear, conditioning: Conditioning) -> str:
-        graph, smoothing, key = self.graph, conditioning.smoothing, f"{layer.name}.smoothing"
-        if smoothing is not None and x in self._rms_norms:  # the norm's gain takes it for free
-            before, norm = self._rms_norms[x]
-            gain = Weight.of(f"{key}.gain", norm.weight.load() * smoothing)
-            x = self.norm(before, replace(norm, weight=gain))
-        elif smoothing is not None:
-            x = self.multiply(x, graph.weight(key, lambda: smoothing))
-        if not conditioning.rotated:
+    def _smooth(self, x: str, layer: Linear, smoothing: Tensor | None) -> str:
+        if smoothing is None:
             return x
-        is_head = layer.weight.name == self.storage.head.name  # which reads [scored, width]
-        return rotate(self, x, rank=2 if is_head else 3, width=layer.weight.shape[1])
+        key = f"{layer.name}.smoothing"
+        if x not in self._rms_norms:
+            return self.multiply(x, self.graph.weight(key, lambda: smoothing))
+        before, norm = self._rms_norms[x]  # the norm's gain takes it for free
+        gain = Weight.of(f"{key}.gain", norm.weight.load() * smoothing)
+        return self.norm(before, replace(norm, weight=gain))
 
     def _resize_heads(self, x: str, size: int, new_size: int) -> str:
         if size == new_size:

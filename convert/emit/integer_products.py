@@ -13,7 +13,6 @@ from convert.precision.channels import Channels
 
 MIDDLE = 128  # the unsigned byte that stands for zero
 
-_MANY_OUTPUTS = 2048
 _INT8_ARITHMETIC = 4  # MatMulNBits then rounds its input by block, so rows stay independent
 
 
@@ -41,6 +40,13 @@ class StoredBlocks(NamedTuple):
         return _times_blocks(graph, x, *map(graph.stored, self.keys), **self.attributes)
 
 
+class ByRow(NamedTuple):
+    """Values that are still to be multiplied by a factor for each row, which is never negative."""
+
+    values: str
+    factors: str
+
+
 class StoredChannels(NamedTuple):
     name: str
     codes: str  # [inputs, outputs]
@@ -57,8 +63,11 @@ class StoredChannels(NamedTuple):
     def stored_scales(self, graph: Graph) -> str:
         return graph.weight(f"{self.name}.int8.scales", lambda: self.scales)
 
-    def product_of_bytes(self, graph: Graph, x: str) -> str:
-        """Each row of `x` is rounded with a scale of its own, so no row depends on another."""
+    def product_of_bytes(self, graph: Graph, x: str, *, is_large: bool) -> tuple[str, ByRow]:
+        """Each row of `x` is rounded with a scale of its own, so no row depends on another.
+
+        Gives the product twice, whole and with its rows not yet scaled. A graph must use only one.
+        """
         op, last_axis = graph.op, graph.literal([-1])
         if unrectified := graph.inputs_to("Relu", x):
             # It needs no sign, and rounding to unsigned bytes does the rectifying.
@@ -68,14 +77,26 @@ class StoredChannels(NamedTuple):
             peaks, levels, zero = op("ReduceMax", op("Abs", x), last_axis), 127, MIDDLE
         # A row of zeros divides by zero, but whatever bytes that gives are multiplied by zero.
         rounding = graph.literal(1 / levels, np.float32), graph.literal(zero, np.uint8)
-        rounded = op("QuantizeLinear", op("Div", x, peaks), *rounding)
+        factors = op("QuantizeLinear", op("Div", x, peaks), *rounding), graph.stored(self.codes)
         scales = graph.weight(f"{self.name}.by_{levels}.scales", lambda: self.scales / levels)
-        # The operator walks through its scales one by one, so many are quicker in a node apart.
-        apart = self.outputs >= _MANY_OUTPUTS
-        own = graph.literal(1, np.float32) if apart else scales
-        inputs = rounded, graph.stored(self.codes), peaks, own, rounding[1]
-        y = op("MatMulIntegerToFloat", *inputs, domain=MICROSOFT)
-        return op("Mul", y, scales) if apart else y
+        one = graph.literal(1, np.float32)
+
+        def times(rows: str, columns: str) -> str:
+            return op(
+                "MatMulIntegerToFloat", *factors, rows, columns, rounding[1], domain=MICROSOFT
+            )
+
+        def product(rows: str) -> str:
+            # The operator copies scales one by one: slower than a pass over a small result.
+            return times(rows, scales) if is_large else op("Mul", times(rows, one), scales)
+
+        return product(peaks), ByRow(product(one), peaks)
+
+    def rough_product(self, graph: Graph, x: str) -> str:
+        """For a draft: one operator, which rounds all rows with one scale."""
+        inputs = x, graph.stored(self.codes), graph.literal(1, np.float32)
+        y = graph.op("DynamicQuantizeMatMul", *inputs, domain=MICROSOFT)
+        return graph.op("Mul", y, self.stored_scales(graph))
 
     def product_as_blocks(self, graph: Graph, x: str) -> str:
         """For CUDA, which has no product of bytes. Loading the graph rearranges the weights."""

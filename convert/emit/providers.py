@@ -8,6 +8,7 @@ from convert.emit.fused_ops import Append, CachedAttention, FusedOps, Storage, c
 from convert.emit.graph import MICROSOFT, Graph
 from convert.emit.integer_products import StoredChannels
 from convert.network.architecture import Attention
+from convert.network.biases import MASKED
 from convert.network.transformer import scaled
 
 
@@ -15,6 +16,8 @@ class _Source(NamedTuple):
     goes_by_length: str
     last_slots: str
     slots: str
+    bias: str  # for the operator that takes no mask
+    nothing: str = ""  # the keys and values to add
 
 
 class CpuOps(FusedOps):
@@ -24,56 +27,67 @@ class CpuOps(FusedOps):
 
     def __init__(self, graph: Graph, storage: Storage) -> None:
         super().__init__(graph, storage)
-        self._sources: dict[str, _Source] = {}  # by their bias
+        self._sources: dict[str, _Source] = {}  # by their mask
         self._lengths: list[str] = []
         self._angles: list[str] = []
 
+    def add(self, a: str, b: str | int) -> str:
+        if isinstance(b, str) and b in self.by_row:
+            return self.graph.op("GatedAdd", a, *self.by_row[b], domain=MICROSOFT)
+        return super().add(a, b)
+
     def source_bias(self, mask: str, ids: str) -> str:
-        op, bias = self.graph.op, super().source_bias(mask, ids)
-        lengths = op("ReduceSum", mask, self.graph.literal([1]), keepdims=0)
-        is_one_token = op("Equal", self.length(ids, 1), self.graph.literal(1))
-        last_slots, slots = self._as_int32(self.add(lengths, -1), self.length(mask, 1))
-        # Padding is on the right if no 1 follows a 0.
-        before, after = (
-            op("Slice", mask, *map(self.graph.literal, bounds))
-            for bounds in (([0], [-1], [1]), ([1], [1 << 62], [1]))
+        op = self.graph.op
+        last = op("ArgMax", mask, axis=1, keepdims=0, select_last_index=1)
+        # This many ones mean that all padding is on the right, and each row has one new token.
+        most = self.add(op("ReduceSum", last, keepdims=0), op("Size", ids))
+        goes_by_length = op("Equal", op("ReduceSum", mask, keepdims=0), most)
+        padding, last, slots = self._as_int32(mask, last, op("Shape", mask, start=1))
+        self._sources[padding] = _Source(
+            goes_by_length, last, slots, super().source_bias(mask, ids)
         )
-        rises = op("ReduceMax", self.subtract(after, before), keepdims=0)
-        goes_by_length = op("And", is_one_token, op("Less", rises, self.graph.literal(1)))
-        self._sources[bias] = _Source(goes_by_length, last_slots, slots)
-        return bias
+        return padding
 
     def attend(self, query: str, key: str, value: str, bias: str, attention: Attention) -> str:
         graph, heads, source = self.graph, attention.heads, self._sources.get(bias)
         if attention.kv_heads != heads:
-            return super().attend(query, key, value, bias, attention)
+            return super().attend(query, key, value, source.bias if source else bias, attention)
         query = scaled(self, query, attention.scale)  # one token's kernel needs a scale of one
         settings: dict[str, Any] = {"domain": MICROSOFT, "num_heads": heads, "scale": 1.0}
+        if source is None:
+            return graph.op("MultiHeadAttention", query, key, value, "", "", bias, **settings)
 
         def masked() -> list[str]:
-            return [graph.op("MultiHeadAttention", query, key, value, "", "", bias, **settings)]
+            inputs = query, key, value, "", bias
+            return [graph.op("MultiHeadAttention", *inputs, mask_filter_value=MASKED, **settings)]
 
-        if source is None or cached_head_size(attention) != attention.head_size:
+        if cached_head_size(attention) != attention.head_size:
             return masked()[0]
+        if not source.nothing:
+            nothing = graph.op("Slice", query, *map(graph.literal, ([0], [0], [1])))
+            source = self._sources[bias] = source._replace(nothing=nothing)
 
         def by_length() -> list[str]:
             """Short sources do not pay for a long one's padding. It takes one token in a row."""
-            nothing = graph.op("Slice", query, *map(graph.literal, ([0], [0], [1])))
-            inputs = query, nothing, nothing, key, value, source.last_slots, source.slots
+            inputs = query, *[source.nothing] * 2, key, value, source.last_slots, source.slots
             return [
                 graph.op("GroupQueryAttention", *inputs, causal=0, kv_num_heads=heads, **settings)
             ]
 
         return graph.either(source.goes_by_length, by_length, masked)[0]
 
-    def _times_channels(self, x: str, channels: StoredChannels) -> str:
-        return channels.product_of_bytes(self.graph, x)
+    def _times_channels(self, x: str, channels: StoredChannels, is_head: bool) -> str:
+        if self.plan.is_draft:
+            return channels.rough_product(self.graph, x)
+        is_large = is_head or not self.is_step
+        y, self.by_row[y] = channels.product_of_bytes(self.graph, x, is_large=is_large)
+        return y
 
     def _append_and_attend(self, step: CachedAttention) -> list[str]:
         append, attention, graph = step.append, step.attention, self.graph
         if not self._lengths:
             last_slots = self.add(self.add(append.past_lengths, append.new_lengths), -1)
-            slots = self.length(append.distances, 2)
+            slots = graph.op("Shape", append.distances, start=2)
             self._lengths = self._as_int32(last_slots, slots, append.new_lengths)
         last, total, new = self._lengths
         # It can split its inputs and, for most head sizes, rotate them, which saves those nodes.
@@ -115,7 +129,7 @@ class CudaOps(FusedOps):
 
     has_fp16 = True
 
-    def _times_channels(self, x: str, channels: StoredChannels) -> str:
+    def _times_channels(self, x: str, channels: StoredChannels, is_head: bool) -> str:
         return channels.product_as_blocks(self.graph, x)
 
     def _append_and_attend(self, step: CachedAttention) -> list[str]:

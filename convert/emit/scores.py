@@ -13,6 +13,8 @@ from convert.precision.plan import FLOAT_TYPES
 from convert.precision.rounding import centred
 from runtime.backends.step import CANDIDATES, SHORTLIST
 
+_GROUP_SIZES = range(64, 15, -1)
+
 
 class Ranking(NamedTuple):
     top_ids: str
@@ -22,10 +24,16 @@ class Ranking(NamedTuple):
 
 
 class Rough(NamedTuple):
-    """A quantized head's logits, less a term that all of a row's share."""
+    """A quantized head's logits, before a factor and a term that all of a row's share."""
 
-    logits: str
-    shared: str | None
+    estimates: str
+    factor: str | None
+    term: str | None
+
+    def logits(self, ops: FusedOps, estimates: str) -> str:
+        """From some of each row's estimates, or all."""
+        scaled = ops.multiply(estimates, self.factor) if self.factor else estimates
+        return ops.add(scaled, self.term or 0)
 
 
 def rough_logits(ops: FusedOps, head: Linear, hidden: str) -> Rough | None:
@@ -34,10 +42,12 @@ def rough_logits(ops: FusedOps, head: Linear, hidden: str) -> Rough | None:
     if ops.plan.of(table) in FLOAT_TYPES:
         return None
     if ops.plan.as_stored:
-        return Rough(ops.linears(hidden, [head])[0], None)
+        return Rough(ops.linears(hidden, [head])[0], None, None)
     rest = replace(head, weight=replace(table, load=lambda: centred(table.load())))
     centre = ops.graph.weight(f"{table.name}.centre", lambda: table.load().mean(0)[:, None])
-    return Rough(ops.linears(hidden, [rest])[0], ops.graph.op("MatMul", hidden, centre))
+    (product,) = ops.linears(hidden, [rest])
+    estimates, factor = ops.by_row.get(product, (product, None))
+    return Rough(estimates, factor, ops.graph.op("MatMul", hidden, centre))
 
 
 def rank_head(ops: FusedOps, head: Linear, hidden: str, rough: Rough | None) -> Ranking:
@@ -46,12 +56,10 @@ def rank_head(ops: FusedOps, head: Linear, hidden: str, rough: Rough | None) -> 
         (logits,) = ops.linears(hidden, [head])
         return ranking(graph, logits, *top_candidates(graph, logits, graph.literal([count])))
     # A quantized head causes most changed tokens, so its best few are computed again.
-    _, ids = top_candidates(graph, rough.logits, graph.literal([count]))
+    _, ids = top_candidates(graph, rough.estimates, graph.literal([count]))
     best = graph.op("Gather", ids, graph.literal(range(min(count, SHORTLIST))), axis=1)
     precise = logits_of_tokens(ops, head, hidden, best)
-    logits = graph.op(
-        "ScatterElements", ops.add(rough.logits, rough.shared or 0), best, precise, axis=1
-    )
+    logits = graph.op("ScatterElements", rough.logits(ops, rough.estimates), best, precise, axis=1)
     values = graph.op("GatherElements", logits, ids, axis=1)
     return ranking(graph, logits, *in_order(graph, values, ids, count))
 
@@ -67,6 +75,22 @@ def logits_of_tokens(ops: FusedOps, head: Linear, hidden: str, ids: str) -> str:
 def top_candidates(graph: Graph, logits: str, count: str) -> list[str]:
     """Their values and their indices, best first."""
     return graph.ops("TopK", [logits, count], 2)
+
+
+def top_by_groups(graph: Graph, logits: str, count: int, vocab_size: int) -> list[str]:
+    """`top_candidates`, from the groups with the best maxima alone: quicker for many rows."""
+    op, literal = graph.op, graph.literal
+    sizes = [size for size in _GROUP_SIZES if vocab_size % size == 0]
+    if not sizes or vocab_size < 4 * count * sizes[0]:
+        return top_candidates(graph, logits, literal([count]))
+    size = literal(sizes[0])
+    grouped = op("Reshape", logits, literal([0, -1, sizes[0]]))
+    maxima = op("ReduceMax", grouped, literal([2]), keepdims=0)
+    _, groups = top_candidates(graph, maxima, literal([count]))
+    near = op("GatherND", grouped, op("Unsqueeze", groups, literal([2])), batch_dims=1)
+    values, places = top_candidates(graph, op("Flatten", near), literal([count]))
+    group = op("GatherElements", groups, op("Div", places, size), axis=1)
+    return [values, op("Add", op("Mul", group, size), op("Mod", places, size))]
 
 
 def in_order(graph: Graph, values: str, ids: str, count: int) -> tuple[str, str]:

@@ -17,6 +17,7 @@ from convert.emit.scores import (
     output_ranking,
     rank_head,
     rough_logits,
+    top_by_groups,
     top_candidates,
 )
 from convert.network.architecture import Linear
@@ -25,7 +26,8 @@ from convert.precision.plan import SCOUT
 from convert.precision.rounding import centred
 from runtime.backends.step import CANDIDATES, SHORTLIST
 
-_MOST_SCOUTED_ROWS = 2  # for more, the product of bytes is the quicker
+_BOUNDED = "shortlist"  # the name of an fp32 head's 8-bit copy
+_FEW_ROWS = 2  # for more, a product of bytes is quicker than one of 4 bits
 _DEVIATIONS = 6  # of a 4-bit logit's error, by which the best must lead the unlisted
 
 
@@ -51,7 +53,7 @@ def output_scores_or_shortlist(ops: FusedOps, head: Linear, hidden: str) -> None
         ]
 
     def by_own_head() -> list[str]:
-        rough = rough_logits(ops, head, hidden)
+        rough = (_draft_logits if ops.plan.is_draft else rough_logits)(ops, head, hidden)
         shortlist = partial(_from_rough, rough=rough) if rough else _from_bounds
         return graph.either(
             wanted,
@@ -60,10 +62,8 @@ def output_scores_or_shortlist(ops: FusedOps, head: Linear, hidden: str) -> None
         )
 
     if head.name + SCOUT in ops.plan.roundings:
-        rows = ops.length(hidden, 0)
-        is_few = graph.op("LessOrEqual", rows, graph.literal(_MOST_SCOUTED_ROWS))
         *scouted, is_settled = graph.either(
-            graph.op("And", wanted, is_few),
+            graph.op("And", wanted, _is_few(graph, hidden)),
             lambda: _from_scout(ops, head, hidden),
             lambda: [*_no_shortlist(graph), graph.literal([False], np.bool_)],
         )
@@ -77,10 +77,35 @@ def output_scores_or_shortlist(ops: FusedOps, head: Linear, hidden: str) -> None
     graph.output("shortlist_ceiling", found.ceiling, np.float32, ["listed", 1])
 
 
+def _is_few(graph: Graph, hidden: str) -> str:
+    return graph.op("LessOrEqual", graph.op("Shape", hidden, end=1), graph.literal(_FEW_ROWS))
+
+
+def _draft_logits(ops: FusedOps, head: Linear, hidden: str) -> Rough | None:
+    """By the draft's own 4-bit head, or by the model's 8-bit one where that is the quicker."""
+    graph, bounded = ops.graph, ops.storage.quantized.get(_BOUNDED)
+
+    def by_nibbles() -> list[str]:
+        rough = rough_logits(ops, head, hidden)
+        assert rough is not None
+        return [rough.estimates]
+
+    def by_bytes() -> list[str]:
+        ((_, rows),) = ops.storage.quantized[_BOUNDED]
+        assert isinstance(rows, StoredChannels)
+        x = graph.op("MatMul", hidden, graph.stored(f"{_BOUNDED}.mixing"))
+        return [ops.add_bias(rows.rough_product(graph, x), head)]
+
+    if bounded is None:
+        return rough_logits(ops, head, hidden)
+    (estimates,) = graph.either(_is_few(graph, hidden), by_nibbles, by_bytes)
+    return Rough(estimates, None, graph.op("MatMul", hidden, graph.stored(f"{_BOUNDED}.centre")))
+
+
 def _from_rough(ops: FusedOps, head: Linear, hidden: str, rough: Rough) -> Shortlist:
     """The first tokens of a quantized head's own ranking."""
-    found = _shortlist(ops, head, hidden, rough.logits)
-    return found._replace(ceiling=ops.add(found.ceiling, rough.shared or 0))
+    found = _shortlist(ops, head, hidden, rough.estimates)
+    return found._replace(ceiling=rough.logits(ops, found.ceiling))
 
 
 def _from_scout(ops: FusedOps, head: Linear, hidden: str) -> list[str]:
@@ -88,11 +113,11 @@ def _from_scout(ops: FusedOps, head: Linear, hidden: str) -> list[str]:
     graph, op, scout = ops.graph, ops.graph.op, replace(head, name=head.name + SCOUT)
     rough, rounding = rough_logits(ops, scout, hidden), ops.plan.roundings[scout.name]
     assert rough is not None
-    found = _from_rough(ops, head, hidden, rough)
+    found = _shortlist(ops, head, hidden, rough.estimates, for_few=True)
     key, table = f"{scout.name}.errors", head.weight
     errors = graph.weight(key, lambda: _DEVIATIONS * rounding.errors(centred(table.load())))
     margin = op("ReduceL2", op("Mul", hidden, errors), graph.literal([-1]))
-    found = found._replace(ceiling=ops.add(found.ceiling, margin))
+    found = found._replace(ceiling=ops.add(rough.logits(ops, found.ceiling), margin))
     leads = op("Sub", op("Gather", found.logits, graph.literal([0]), axis=1), found.ceiling)
     least = op("ReduceMin", leads, graph.literal([0]), keepdims=0)
     return [*found, op("Greater", least, graph.literal(0, np.float32))]
@@ -104,7 +129,7 @@ def _from_bounds(ops: FusedOps, head: Linear, hidden: str) -> Shortlist:
     last_axis, middle = graph.literal([-1]), graph.literal(MIDDLE, np.uint8)
     one = graph.literal(1, np.float32)
 
-    x = op("MatMul", hidden, graph.weight("shortlist.mixing", lambda: bounded.mixing))
+    x = op("MatMul", hidden, graph.weight(f"{_BOUNDED}.mixing", lambda: bounded.mixing))
     step = op(
         "Max",
         ops.multiply(op("ReduceMax", op("Abs", x), last_axis), 1 / 127),
@@ -117,11 +142,12 @@ def _from_bounds(ops: FusedOps, head: Linear, hidden: str) -> Shortlist:
     # What is the same for all of a row's tokens waits until only one is left.
     shift = ops.add(
         ops.multiply(ops.multiply(excess, bounded.longest_row), step),
-        op("MatMul", hidden, graph.weight("shortlist.centre", lambda: bounded.centre[:, None])),
+        op("MatMul", hidden, graph.weight(f"{_BOUNDED}.centre", lambda: bounded.centre[:, None])),
     )
 
-    rows = StoredChannels.write(graph.weights, "shortlist", bounded.rows)
-    slack = graph.weight("shortlist.slack", lambda: bounded.slack)
+    rows = StoredChannels.write(graph.weights, _BOUNDED, bounded.rows)
+    ops.storage.quantized[_BOUNDED] = [([head], rows)]
+    slack = graph.weight(f"{_BOUNDED}.slack", lambda: bounded.slack)
     inputs = rounded, graph.stored(rows.codes), one, rows.stored_scales(graph), middle, "", slack
     ceilings = op("MatMulIntegerToFloat", *inputs, domain=MICROSOFT)
     if head.bias is not None:
@@ -131,10 +157,15 @@ def _from_bounds(ops: FusedOps, head: Linear, hidden: str) -> Shortlist:
     return found._replace(ceiling=ops.add(ops.multiply(found.ceiling, step), shift))
 
 
-def _shortlist(ops: FusedOps, head: Linear, hidden: str, estimates: str) -> Shortlist:
+def _shortlist(
+    ops: FusedOps, head: Linear, hidden: str, estimates: str, for_few: bool = False
+) -> Shortlist:
     """The tokens that are estimated best, with the best estimate of the rest as the ceiling."""
     graph = ops.graph
-    values, ids = top_candidates(graph, estimates, graph.literal([SHORTLIST + 1]))
+    if for_few or ops.plan.is_draft:
+        values, ids = top_candidates(graph, estimates, graph.literal([SHORTLIST + 1]))
+    else:
+        values, ids = top_by_groups(graph, estimates, SHORTLIST + 1, head.weight.shape[0])
     ids = graph.op("Gather", ids, graph.literal(range(SHORTLIST)), axis=1)
     ordered = in_order(graph, logits_of_tokens(ops, head, hidden, ids), ids, SHORTLIST)
     return Shortlist(*ordered, graph.op("Gather", values, graph.literal([SHORTLIST]), axis=1))

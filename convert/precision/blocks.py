@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from convert.precision.rows import round_rows, rows_at_a_time
+from convert.precision.rows import round_rows
 
 BLOCK_SIZES = (128, 64, 32, 16)  # those with fast kernels
-PREFERRED_BLOCK = 32
-_CLIPPINGS = (1.0, 0.94, 0.88, 0.8)  # shares of a block's range that 4 bits may span
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class Blocks:
 
     def product(self, x: Tensor) -> Tensor:
         """What the CPU computes: `x` is rounded to bytes, with a scale for each block of a row."""
-        rounded = round_rows(_in_blocks(x, self.codes.shape[2]), 127).flatten(1)
+        rounded = round_rows(in_blocks(x, self.codes.shape[2]), 127).flatten(1)
         return rounded[:, : self.inputs] @ self.dequantize().T
 
     def rows(self, part: slice) -> Blocks:
@@ -76,20 +74,6 @@ def stack(parts: Sequence[Blocks]) -> Blocks:
     )
 
 
-def quantize_blocks(
-    weight: Tensor, importance: Tensor | None = None, most: int = PREFERRED_BLOCK
-) -> Blocks:
-    """Round to 4 bits. `importance` weighs each input's error in choosing scales."""
-    inputs = weight.shape[1]
-    size = block_size(inputs, most)
-    weights = _in_blocks(torch.ones(inputs) if importance is None else importance, size)
-    parts = []
-    for rows in weight.split(rows_at_a_time(weight)):
-        codes, scales, zeros = _clipped(_in_blocks(rows, size), weights)
-        parts.append(Blocks(4, codes.byte(), scales[..., 0], zeros[..., 0].byte(), inputs))
-    return stack(parts)
-
-
 def block_size(group: int, most: int) -> int:
     """The largest that divides `group`, or the smallest if none does."""
     return next(
@@ -97,27 +81,6 @@ def block_size(group: int, most: int) -> int:
     )
 
 
-def _in_blocks(x: Tensor, size: int) -> Tensor:
+def in_blocks(x: Tensor, size: int) -> Tensor:
     extra = -x.shape[-1] % size
     return torch.unflatten(functional.pad(x, (0, extra)) if extra else x, -1, (-1, size))
-
-
-def _clipped(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low = values.amin(-1, keepdim=True).clamp_(max=0)
-    span = (values.amax(-1, keepdim=True).clamp_(min=0) - low).clamp_(min=1e-30)
-    zeros = (-15 * low / span).round_()
-    lowest, highest = -zeros, 15 - zeros
-
-    def steps(scales: Tensor) -> Tensor:
-        return (values / scales).round_().clamp_(lowest, highest)
-
-    best, most = span / 15, torch.full_like(span, -1)
-    for share in _CLIPPINGS:
-        # Given the steps, least squares gives the scale, and how much of the values it explains.
-        taken = steps(span * (share / 15))
-        weighed = taken * weights
-        fit = (weighed * values).sum(-1, keepdim=True)
-        scales = fit / (weighed * taken).sum(-1, keepdim=True).clamp_(min=1e-30)
-        better = (fit * scales > most) & (scales > 0)
-        best, most = torch.where(better, scales, best), torch.where(better, fit * scales, most)
-    return steps(best) + zeros, best, zeros

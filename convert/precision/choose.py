@@ -19,7 +19,7 @@ _LADDERS: dict[Precision, tuple[Precision, ...]] = {
     "fp16": ("fp16", "fp32"),
     "bf16": ("bf16", "fp32"),
 }
-_BYTES: dict[Precision, float] = {"int4": 0.64, "int8": 1, "fp16": 2, "bf16": 2, "fp32": 4}
+_BYTES: dict[Precision, float] = {"int4": 0.625, "int8": 1, "fp16": 2, "bf16": 2, "fp32": 4}
 
 # The KL divergence per token to aim for, and how much larger the layers may get for that alone.
 _AIMS: dict[Precision, float] = {"int4": 0.02, "int8": 0.0005, "fp16": 0.0005, "bf16": 0.002}
@@ -103,6 +103,7 @@ def exact_plan(architecture: Architecture, case: Case) -> Plan:
         exceptions={head.name: "int4"},
         wide_tables=frozenset([head.name, architecture.decoder.embedding.name]),  # it shares them
         roundings=fit_draft(architecture, case),
+        is_draft=True,
         shortlists=True,
     )
     return Plan(draft=draft, shortlists=head.shape[1] <= WIDEST_BOUNDED_HEAD)

@@ -126,7 +126,10 @@ def _measure_layer(
                 least = loss_of(choices[-1].product(x, matrix))
                 if least < loss - _WORTH_ROTATING:
                     rounding, loss = choices[-1], least
-            measurement.roundings[precision] = rounding
+            # The loss is of plain rounding: on the rows that it was fitted to, this would flatter.
+            measurement.roundings[precision] = (
+                rounding.cancelling(x) if precision == "int4" else rounding
+            )
         measurement.loss[precision] = loss
     return measurement
 

@@ -26,6 +26,7 @@ class Plan:
     roundings: dict[str, Rounding] = field(default_factory=dict)  # by the name of a whole product
     worst_layers: tuple[str, ...] = ()  # those that lose most, to name if the gate fails
     draft: "Plan | None" = None  # for a copy of the decoder that guesses ahead
+    is_draft: bool = False  # it shares another model's caches, and its scores are only guesses
     shortlists: bool = False  # the CPU's step can give the best few tokens in place of scores
 
     def of(self, weight: Weight) -> Precision:

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from convert.precision.blocks import PREFERRED_BLOCK, Blocks, quantize_blocks
+from convert.precision.blocks import Blocks
 from convert.precision.channels import Channels, quantize_channels
 from convert.precision.conditioning import Conditioning
+from convert.precision.nibbles import PREFERRED_BLOCK, main_directions, quantize_nibbles
 from convert.precision.rows import sample_rows
 from runtime.bundle import Precision
 
@@ -21,6 +22,7 @@ class Rounding:
     conditioning: Conditioning = field(default_factory=Conditioning)
     importance: Tensor | None = None  # for 4 bits: the mean square of each conditioned input
     block_size: int = PREFERRED_BLOCK  # for 4 bits, at most
+    directions: Tensor | None = None  # for 4 bits: those of the inputs, along which errors cancel
 
     @classmethod
     def choices(cls, precision: Precision, weight: Tensor, x: Tensor) -> list["Rounding"]:
@@ -33,11 +35,15 @@ class Rounding:
             )
         return found
 
+    def cancelling(self, x: Tensor) -> "Rounding":
+        """The same, with errors that cancel each other on inputs like `x`."""
+        return replace(self, directions=main_directions(self.conditioning.inputs(x)))
+
     def quantize(self, weight: Tensor) -> Blocks | Channels:
         weight = self.conditioning.weights(weight)
         if self.precision == "int8":
             return quantize_channels(weight)
-        return quantize_blocks(weight, self.importance, self.block_size)
+        return quantize_nibbles(weight, self.importance, self.block_size, self.directions)
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
         """What the CPU's kernels would make of `x @ weight.T`."""
@@ -56,7 +62,7 @@ class Rounding:
 
 def fit_quick_head(head: Tensor, x: Tensor) -> Rounding:
     """For a centred head that only nominates tokens."""
-    return fit([replace(own, block_size=128) for own in Rounding.choices("int4", head, x)], head, x)
+    return replace(Rounding.choices("int4", head, x)[-1], block_size=128)
 
 
 def fit(choices: list[Rounding], weight: Tensor, x: Tensor) -> Rounding:

@@ -1,6 +1,7 @@
 """How much work goes into one batch, and into one run of a graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from runtime.request import Request
 
@@ -8,6 +9,28 @@ MAX_SEQUENCES = 128  # beams and samples included
 TOKENS_PER_RUN = 1024  # enough to keep the cores busy; more only takes memory
 _CACHE_BUDGET = 1 << 30
 _TYPICAL_OUTPUT = 64
+_COST_OF_A_RUN = 32  # in tokens of padding
+
+
+class Sharing(NamedTuple):
+    """Which rows may be in one run."""
+
+    slack: float = 0  # the share of padding that is free; on the CPU, it costs as any token does
+    allows: Callable[[int, int], bool] = lambda *lengths: True
+
+
+PADDED = Sharing(slack=0.25)
+# Rounding activations to bytes magnifies a change in the last bit until it can change a token.
+# Attention sums in another order for one new token than for more, and so does the 4-bit kernel for
+# one row. So these keep each request on the path that it would take alone.
+ALIKE = Sharing(allows=lambda one, other: (one == 1) == (other == 1))
+NONE = Sharing(allows=lambda *lengths: False)
+
+
+def sharing(provider: str, precision: str) -> Sharing:
+    if provider != "cpu":
+        return PADDED
+    return {"int8": ALIKE, "int4": NONE}.get(precision, Sharing())
 
 
 def room(
@@ -28,12 +51,15 @@ def room(
     return len(waiting)
 
 
-def runs(lengths: Sequence[int], most: int = TOKENS_PER_RUN) -> Iterator[range]:
-    """Cut rows into runs of neighbours that need little padding. A length of 0 is left out."""
+def runs(
+    lengths: Sequence[int], sharing: Sharing = PADDED, most: int = TOKENS_PER_RUN
+) -> Iterator[range]:
+    """Cut rows into runs of neighbours. A length of 0 is left out."""
     start = longest = total = 0
     for row, length in enumerate(lengths):
         padded = (row + 1 - start) * max(longest, length)
-        if total and (not length or padded > min(most, 1.25 * (total + length) + 32)):
+        fits = padded <= min(most, (1 + sharing.slack) * (total + length) + _COST_OF_A_RUN)
+        if total and not (length and fits and sharing.allows(longest, length)):
             yield range(start, row)
             longest = total = 0
         if not total:

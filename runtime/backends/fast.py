@@ -4,6 +4,7 @@ import threading
 from collections.abc import Sequence
 from typing import cast
 
+from runtime.backends import batching
 from runtime.backends.cache import Cache
 from runtime.backends.capture import Captures, CapturingRunner
 from runtime.backends.cuda import require_cuda
@@ -34,6 +35,8 @@ class FastBackend:
         self.self_shape = network.self_cache
         self.device = processor.name
         self.drafts = batches == 1 and "draft" in bundle.manifest.graphs.get(processor.provider, {})
+        self.sharing = batching.sharing(processor.provider, bundle.manifest.precision)
+        self.keeps_apart = self.sharing is batching.NONE
         self._bundle = bundle
         self._processor = processor
         if processor.provider == "cpu" and (table := bundle.manifest.embeddings):
@@ -94,6 +97,7 @@ class _OneCore:
     drafts = False
 
     def __init__(self, whole: FastBackend, bundle: Bundle, cores: int) -> None:
+        self.keeps_apart = whole.keeps_apart
         self._whole = whole
         self._bundle = bundle
         self._cores = cores

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from runtime.backends.fast import FastBackend
 
 _FIRST_SLOTS = 32
-_FIRST_SLOTS_ON_A_GPU = 128
+_USUAL_SLOTS = 128  # a GPU starts with these
 _SOURCE_ROUNDING = 8
 _PROMPT_CHUNK = batching.TOKENS_PER_RUN  # attention needs memory by this times the length
 _KEPT_WHEN_IDLE = 32 << 20  # bytes of cache worth keeping for the next call
@@ -56,7 +56,8 @@ class FastBatch:
         first = len(self._rows)
         least = self._own.rows if first or self._runner.keeps_capacity else 1
         rows = max(least, power_of_two(first + len(requests)))
-        self._own.resize(rows, self._own.slots, [len(row.slots) for row in self._rows])
+        slots = max(self._own.slots, *map(self._likely_slots, requests))
+        self._own.resize(rows, slots, [len(row.slots) for row in self._rows])
         if self._cross is not None:
             self._add_sources(self._cross, [request.source for request in requests])
         for request in requests:
@@ -106,7 +107,7 @@ class FastBatch:
         missing = [self._missing(index, asks) for index in range(len(self._rows))]
         scores: dict[Node, Scores] = {}
         # Only a row alone in its run can be longer than a chunk.
-        for run in batching.runs([len(nodes) for nodes in missing]):
+        for run in batching.runs([len(nodes) for nodes in missing], self._backend.sharing):
             length = max(len(missing[index]) for index in run)
             size = ceil(length / ceil(length / _PROMPT_CHUNK))
             for start in range(0, length, size):
@@ -117,9 +118,18 @@ class FastBatch:
 
     def _allocate(self) -> None:
         memory, cross_shape = self._backend.memory, self._backend.network.cross_cache
-        slots = _FIRST_SLOTS_ON_A_GPU if self._runner.keeps_capacity else _FIRST_SLOTS
+        slots = _USUAL_SLOTS if self._runner.keeps_capacity else _FIRST_SLOTS
         self._own = Cache(memory, self._backend.self_shape, 1, slots)
         self._cross = Cache(memory, cross_shape, 1, _SOURCE_ROUNDING) if cross_shape else None
+
+    def _likely_slots(self, request: Request) -> int:
+        """Growing copies the cache, and an output is seldom twice as long as its input."""
+        slots = min(
+            len(request.prompt) + min(2 * request.size, _USUAL_SLOTS - 1), request.max_length
+        )
+        if self._runner.keeps_capacity:
+            return power_of_two(slots)
+        return -(-slots // _FIRST_SLOTS) * _FIRST_SLOTS
 
     def _add_sources(self, cross: Cache, sources: list[list[int]]) -> None:
         if self._own.rows == 1 and not self._runner.keeps_capacity:
@@ -131,9 +141,9 @@ class FastBatch:
         # Cross-attention costs by the capacity, so that follows the longest source down too.
         slots = cross.slots if needed <= cross.slots <= 1.25 * needed else needed
         if self._runner.keeps_capacity:
-            slots = max(cross.slots, _FIRST_SLOTS_ON_A_GPU, power_of_two(needed))
+            slots = max(cross.slots, _USUAL_SLOTS, power_of_two(needed))
         cross.resize(self._own.rows, slots, held)
-        for run in batching.runs(lengths):
+        for run in batching.runs(lengths, self._backend.sharing):
             moves = [Move(at, range(lengths[i]), len(held) + i) for at, i in enumerate(run)]
             cross.copy(moves, self._backend.cross_cache(sources[run.start : run.stop]))
 

@@ -28,7 +28,8 @@ class HostRunner:
             x.name for x in session.get_overridable_initializers()
         ]
         self._debt = 0  # shortlists pause while they cost more than they save
-        self._binding: _Binding | None = None
+        self._blocks: object = None
+        self._bindings: dict[int | None, _Binding] = {}  # by a row alone, or the latest for several
 
     def padded(self, width: int) -> int:
         return width
@@ -42,7 +43,7 @@ class HostRunner:
         return self._scores(feeds, window)
 
     def forget(self) -> None:
-        self._binding = None
+        self._blocks, self._bindings = None, {}
 
     def _scores(self, feeds: Sequence[Feed], window: Window) -> list[Scores]:
         ids, values, log_sum_exps, logits = self._run(feeds, window, shortlist=False)[:4]
@@ -95,11 +96,15 @@ class HostRunner:
         return outputs
 
     def _bound_to(self, window: Window) -> "_Binding":
-        place = (window.blocks, window.first_row, window.rows)
-        if self._binding is None or self._binding.place != place:
-            self._binding = _Binding(self._session.io_binding(), place)
-            window.bind(self._binding.bound)
-        return self._binding
+        if self._blocks != window.blocks:
+            self._blocks, self._bindings = window.blocks, {}
+        place = (window.first_row, window.rows)
+        key = window.first_row if window.rows == 1 else None
+        binding = self._bindings.get(key)
+        if binding is None or binding.place != place:
+            binding = self._bindings[key] = _Binding(self._session.io_binding(), place)
+            window.bind(binding.bound)
+        return binding
 
 
 class _Binding:

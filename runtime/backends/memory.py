@@ -12,7 +12,7 @@ from runtime.backends.step import Array
 
 FLOAT_BYTES = 4
 # NumPy's huge pages are quicker to fill and read. A plain mapping takes only the slots in use.
-_LARGEST_ON_HUGE_PAGES = 256 << 20
+_LARGEST_ON_HUGE_PAGES = 128 << 20
 
 
 class BlockShape(NamedTuple):

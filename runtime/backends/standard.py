@@ -58,7 +58,7 @@ class _Extension(NamedTuple):
 
 
 class StandardBackend:
-    drafts = False
+    drafts = keeps_apart = False
 
     def __init__(self, graphs: Graphs, network: Network) -> None:
         self.graphs = graphs
@@ -86,7 +86,7 @@ class StandardBatch:
             return 0
         shape = self._network.self_cache
         count = batching.room([], waiting, shape.token_bytes if shape else _GUESSED_SLOT_BYTES)
-        return len(next(batching.runs([request.size for request in waiting[:count]], 4096)))
+        return len(next(batching.runs([request.size for request in waiting[:count]], most=4096)))
 
     def admit(self, requests: Sequence[Request]) -> None:
         sources = [request.source for request in requests]

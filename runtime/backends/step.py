@@ -143,6 +143,10 @@ class Backend(Protocol):
     def drafts(self) -> bool:
         """Whether its batches can `draft`."""
 
+    @property
+    def keeps_apart(self) -> bool:
+        """Whether each request has runs of its own, whatever else is in its batch."""
+
     def open(self) -> Batch: ...
 
     def by_core(self) -> Sequence["Backend"]:

@@ -23,7 +23,7 @@ def guess(
 ) -> tuple[dict[Request, list[Node]], Guesses]:
     """The nodes that the searches would ask for if the guesses were right.
 
-    A quantized copy of the model guesses until copying from the input looks the better bet.
+    A quantized copy of the model guesses until copying earlier text looks the better bet.
     """
     steps, forks = planner.steps(), [search.fork(_DOUBT) for search in searches]
     nodes: Nodes = {fork.request: dict.fromkeys(fork.asks()) for fork in forks}
@@ -52,6 +52,19 @@ def _draft(batch: DraftingBatch, forks: Sequence[Search], nodes: Nodes) -> list[
     return [fork for fork in forks if fork.paths and not fork.rivals]
 
 
+def copy_by_rule(search: Search) -> list[Node]:
+    """A greedy search's node, and guesses after it that depend on nothing but its own tokens."""
+    request, asked = search.request, list(dict.fromkeys(search.asks()))
+    if request.options.width > 1 or request.options.do_sample or not search.can_be_drafted:
+        return asked
+    (path,) = search.paths
+    match = request.copier.match(path.history)
+    if match is None:
+        return asked
+    steps = min(match.length - 1, _room(search))  # a longer match is a surer one
+    return asked + request.tree.chain(match.following[:steps], path.node)
+
+
 def _copy(fork: Search, planner: Planner, drafted: int, nodes: Nodes) -> Guesses | None:
     request, matches = fork.request, []
     for path in fork.paths:
@@ -59,13 +72,14 @@ def _copy(fork: Search, planner: Planner, drafted: int, nodes: Nodes) -> Guesses
             return None
         matches.append(match)
     length = min(match.length for match in matches)
-    room = min(
-        request.max_length - 1 - len(fork.paths[0].history),  # the last token is never read
-        len(request.copier.read) - max(match.following for match in matches),
-    )
+    room = min(_room(fork), *(len(match.following) for match in matches))
     if not (steps := planner.copied_steps(length, drafted, room)):
         return None
-    for path, (_, start) in zip(fork.paths, matches, strict=True):
-        chain = request.tree.chain(request.copier.read[start : start + steps], path.node)
-        nodes[request].update(dict.fromkeys(chain))
+    for path, match in zip(fork.paths, matches, strict=True):
+        nodes[request].update(dict.fromkeys(request.tree.chain(match.following[:steps], path.node)))
     return Guesses(drafted, steps, length)
+
+
+def _room(search: Search) -> int:
+    """How many more tokens can be read. An output's last never is."""
+    return search.request.max_length - 1 - len(search.paths[0].history)

@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any, cast
 
 from runtime.backends.step import Backend, DraftingBatch, Scores
-from runtime.decoding.drafting import MOST_SEQUENCES, guess
+from runtime.decoding.drafting import MOST_SEQUENCES, copy_by_rule, guess
 from runtime.decoding.planner import Guesses, Planner
 from runtime.decoding.search import Search, Strategy
 from runtime.errors import InputError
@@ -33,6 +33,8 @@ class Loop:
         self.batch = backend.open()
         self.running: dict[Job, Strategy] = {}
         self._drafts = backend.drafts
+        # A request that always runs alone, with the same guesses, always has the same rounding.
+        self._copies_by_rule = backend.keeps_apart
         self._planners: dict[tuple[int, int, bool, bool], Planner] = {}
 
     def admit(self, jobs: list[Job]) -> None:
@@ -51,8 +53,8 @@ class Loop:
         if planner is not None:
             searches = cast(list[Search], list(self.running.values()))
             asks, guesses = guess(cast(DraftingBatch, self.batch), searches, planner)
-        else:  # sequences that have not yet diverged ask for the same node
-            asks = {job.request: [*dict.fromkeys(x.asks())] for job, x in self.running.items()}
+        else:
+            asks = {job.request: self._asks(strategy) for job, strategy in self.running.items()}
         guessed = perf_counter()
         scores = self.batch.step(asks)
         outcomes = []
@@ -64,6 +66,11 @@ class Loop:
             planner.record_guesses(guesses, guessed - began, perf_counter() - guessed, outcomes)
         elif planner is not None:
             planner.record_plain(perf_counter() - began)
+
+    def _asks(self, strategy: Strategy) -> list[Node]:
+        if self._copies_by_rule and isinstance(strategy, Search):
+            return copy_by_rule(strategy)
+        return [*dict.fromkeys(strategy.asks())]  # sequences that have not diverged share a node
 
     def _planner(self) -> Planner | None:
         """For the work in hand, if drafting can help with it."""

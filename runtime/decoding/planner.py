@@ -7,12 +7,13 @@ from typing import NamedTuple
 from runtime.decoding.copying import LONGEST_MATCH
 
 _MOST_NODES = 32
-_FIRST_RETRY, _LAST_RETRY = 8, 256  # steps on one side, before the other is timed again
+_SOONEST_RETRY, _LATEST_RETRY = 8, 256  # steps on one side, before the other is timed again
+_SPENT_ON_TRIALS = 0.01  # of the time, while drafting seems not to pay
 
 
 class Guesses(NamedTuple):
     drafted: int  # steps by the quantized copy
-    copied: int = 0  # steps after those, from the input
+    copied: int = 0  # steps after those, from earlier text
     match_length: int = 0  # that the copying rested on
 
     @property
@@ -37,6 +38,11 @@ class _Average:
         else:
             self.add(min(seconds, 1.5 * weight * self.value), weight)
 
+    def fade(self) -> None:
+        """Time has passed, so the next sample counts for more."""
+        if self.weight > 1:
+            self.add(0, 0)
+
     @property
     def value(self) -> float:
         return self.total / self.weight
@@ -57,7 +63,7 @@ class Planner:
         }
         self._plain_steps = 0
         self._streak = 0  # steps since the last change between drafting and not
-        self._patience = _FIRST_RETRY
+        self._most_patience = _SOONEST_RETRY  # the first trials are cold, and prove little
         self._drafting = False
 
     def steps(self) -> int:
@@ -66,8 +72,8 @@ class Planner:
         trial = min(4, self._most)
         if not self._draft.weight:
             return trial
-        if self._streak >= (_LAST_RETRY if self._drafting else self._patience):
-            self._patience = min(2 * self._patience, _LAST_RETRY)
+        if self._streak >= (_LATEST_RETRY if self._drafting else self._patience(trial)):
+            self._most_patience = min(2 * self._most_patience, _LATEST_RETRY)
             return 0 if self._drafting else trial
         return self._best(self._right.value, self._draft.value, self._most)[1]
 
@@ -85,6 +91,8 @@ class Planner:
     def record_plain(self, seconds: float) -> None:
         self._plain.add_time(seconds)
         self._plain_steps += 1
+        self._draft.fade()
+        self._extra.fade()
         self._count(drafting=False, steps=1)
 
     def record_guesses(
@@ -107,6 +115,12 @@ class Planner:
         for taken, wrong in outcomes if guesses.copied else ():
             if (right := taken - 1 - drafted) >= 0:
                 self._copies_right[guesses.match_length].add(right, right + wrong)
+
+    def _patience(self, trial: int) -> float:
+        """A near miss is tried again soon, since that costs little and timings drift."""
+        taken = sum(self._right.value**steps for steps in range(trial + 1))
+        lost = 1 + trial * (self._draft.value + self._extra.value) / self._plain.value - taken
+        return min(max(lost / _SPENT_ON_TRIALS, _SOONEST_RETRY), self._most_patience)
 
     def _best(self, right: float, guess_seconds: float, most: int) -> tuple[float, int]:
         """The most tokens a second that guesses of this kind give, and with how many steps."""

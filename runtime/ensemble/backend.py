@@ -11,7 +11,7 @@ Method = Callable[[Sequence[Sequence[Opinion]]], list[Scores]]
 
 
 class EnsembleBackend:
-    drafts = False
+    drafts = keeps_apart = False
 
     def __init__(self, members: Sequence[Member], method: Method) -> None:
         self.device = members[0].backend.device
