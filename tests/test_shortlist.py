@@ -14,7 +14,7 @@ from convert.emit.weight_file import WeightFile
 from convert.precision.bounded_head import bound_head
 from convert.precision.rounding import fit_quick_head
 from runtime.backends import host_runner
-from runtime.backends.host_runner import HostRunner
+from runtime.backends.host_runner import HostRunner, _Binding
 from runtime.backends.sessions import Cpu
 from tests.support import eager
 from tests.test_decoding import draw_filters, likely_tokens
@@ -161,3 +161,23 @@ def test_the_best_of_the_best_groups_are_the_best_of_all(tmp_path, vocab_size):
     values, ids = Cpu(1).open(tmp_path / "top.onnx").run(None, {"x": x})
     np.testing.assert_equal(ids, np.argsort(-x)[:, :33])
     np.testing.assert_equal(values, np.take_along_axis(x, ids, 1))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_running_ahead_changes_no_bit(with_shortcuts, monkeypatch, seed):
+    """Whatever filters make of its bets, and whichever of its steps must run again."""
+    rng, kind = random.Random(seed), ["t5-v1.1", "qwen2"][seed % 2]
+    subject = with_shortcuts(kind, precision="int8", min_agreement=0.5)
+    vars(subject).pop("model", None)
+    ids, ahead, advance = subject.ids(6, seed), [], _Binding.advance
+    monkeypatch.setattr(_Binding, "advance", lambda *rest: ahead.append(1) or advance(*rest))
+    monkeypatch.setattr(host_runner, "_SECONDS_AHEAD", 1e9)
+    options = {"max_new_tokens": 70, "min_new_tokens": 70}
+    if seed >= 2:
+        options |= {"suppress_tokens": rng.sample(range(subject.eager.config.vocab_size), 30)}
+    if seed >= 4:
+        options |= {"no_repeat_ngram_size": 1}
+    (scored,) = subject.model.search(ids, **options)
+    assert not ahead
+    assert unscored_tokens(subject, [ids], **options) == [scored.token_ids]
+    assert 0 < len(ahead) < 70

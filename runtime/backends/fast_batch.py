@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from runtime.backends import batching
 from runtime.backends.cache import Cache, cache_names, power_of_two
+from runtime.backends.lookahead import Follow, Lookahead
 from runtime.backends.memory import Move
 from runtime.backends.runner import Feed, Runner, Window
 from runtime.backends.slots import Slots
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _FIRST_SLOTS = 32
 _USUAL_SLOTS = 128  # a GPU starts with these
 _SOURCE_ROUNDING = 8
+_MOST_AHEAD = 16
 _PROMPT_CHUNK = batching.TOKENS_PER_RUN  # attention needs memory by this times the length
 _KEPT_WHEN_IDLE = 32 << 20  # bytes of cache worth keeping for the next call
 _KEPT_ON_A_GPU = 4 << 30  # new caches there mean new captures
@@ -29,6 +31,7 @@ _KEPT_ON_A_GPU = 4 << 30  # new caches there mean new captures
 @dataclass(eq=False)
 class _Row:
     request: Request
+    lookahead: Lookahead
     slots: Slots = field(default_factory=Slots)
     exact: int = 0  # how many slots the model itself filled; the rest are a draft's
     released: bool = False
@@ -41,6 +44,7 @@ class FastBatch:
         self._backend = backend
         self._runner = backend.runner()
         self._drafter = backend.runner("draft") if backend.drafts else self._runner
+        self._ran_last = self._runner
         self._spoiled = False
         self._rows: list[_Row] = []
         self._row_of: dict[Request, _Row] = {}
@@ -61,18 +65,20 @@ class FastBatch:
         if self._cross is not None:
             self._add_sources(self._cross, [request.source for request in requests])
         for request in requests:
-            self._rows.append(self._row_of.setdefault(request, _Row(request)))
+            self._rows.append(self._row_of.setdefault(request, _Row(request, Lookahead(request))))
 
     def step(self, asks: Asks) -> dict[Request, list[Scores]]:
         for row in self._rows:
             row.slots.truncate(row.exact)
-        scores = self._step(self._runner, asks)
+        # Where there are guesses, it is they that say what to compute ahead.
+        guessed = self._backend.drafts or self._backend.keeps_apart
+        scores = self._step(self._runner, asks, 0 if guessed else _MOST_AHEAD, 0)
         for row in self._rows:
             row.exact = len(row.slots)
         return scores
 
-    def draft(self, asks: Asks) -> dict[Request, list[Scores]]:
-        return self._step(self._drafter, asks)
+    def draft(self, asks: Asks, ahead: int, doubt: float) -> dict[Request, list[Scores]]:
+        return self._step(self._drafter, asks, ahead, doubt)
 
     def release(self, request: Request) -> None:
         self._row_of.pop(request).released = True
@@ -102,8 +108,26 @@ class FastBatch:
                 found |= dict(zip(cache_names(prefix, cache.layers), planes.copy(), strict=True))
         return found
 
-    def _step(self, runner: Runner, asks: Asks) -> dict[Request, list[Scores]]:
+    def _step(
+        self, runner: Runner, asks: Asks, ahead: int, doubt: float
+    ) -> dict[Request, list[Scores]]:
         self._close_gaps()
+        row, follow = self._rows[0], None
+        nodes = asks.get(row.request, ())
+        is_lone = len(self._rows) == len(nodes) == 1 and row.request.best_suffices
+        if is_lone and runner is self._ran_last and (known := row.lookahead.take(nodes[0])):
+            return {row.request: [known]}
+        row.lookahead.forget()
+        self._ran_last = runner
+        if is_lone and ahead:
+            follow = row.lookahead.follow(nodes[0], ahead, doubt)
+        scores = self._compute(runner, asks, follow)
+        answers = {request: [scores[node] for node in nodes] for request, nodes in asks.items()}
+        if follow is not None:
+            row.lookahead.scores = {node: x for node, x in scores.items() if node is not nodes[0]}
+        return answers
+
+    def _compute(self, runner: Runner, asks: Asks, follow: Follow | None) -> dict[Node, Scores]:
         missing = [self._missing(index, asks) for index in range(len(self._rows))]
         scores: dict[Node, Scores] = {}
         # Only a row alone in its run can be longer than a chunk.
@@ -112,9 +136,9 @@ class FastBatch:
             size = ceil(length / ceil(length / _PROMPT_CHUNK))
             for start in range(0, length, size):
                 chunks = [missing[index][start : start + size] for index in run]
-                scores.update(self._run(runner, run, chunks, asks))
+                scores.update(self._run(runner, run, chunks, asks, follow))
         self._spoiled |= not isfinite(sum(found.log_sum_exp for found in scores.values()))
-        return {request: [scores[node] for node in nodes] for request, nodes in asks.items()}
+        return scores
 
     def _allocate(self) -> None:
         memory, cross_shape = self._backend.memory, self._backend.network.cross_cache
@@ -180,7 +204,12 @@ class FastBatch:
         return nodes
 
     def _run(
-        self, runner: Runner, run: range, chunks: list[list[Node]], asks: Asks
+        self,
+        runner: Runner,
+        run: range,
+        chunks: list[list[Node]],
+        asks: Asks,
+        follow: Follow | None,
     ) -> dict[Node, Scores]:
         rows = self._rows[run.start : run.stop]
         needed = max(len(row.slots) for row in rows) + runner.padded(max(map(len, chunks)))
@@ -192,9 +221,14 @@ class FastBatch:
             asked = set(asks[row.request])
             places = [place for place, node in enumerate(nodes) if node in asked]
             scored += [nodes[place] for place in places]
+            start, request = len(row.slots), row.request
             row.slots.append(nodes)
-            request = row.request
-            feeds.append(Feed(row.slots, nodes, places, len(request.source), request.best_suffices))
+            feeds.append(
+                Feed(row.slots, start, nodes, places, len(request.source), request.best_suffices)
+            )
+        first, end = rows[0].slots, len(rows[0].slots)
+        if follow is not None and len(chunks[0]) == 1 and first.is_chain():
+            feeds = [feeds[0]._replace(follow=follow)]
         window = Window(self._own, self._cross, run.start, len(run), len(run) == len(self._rows))
-        # A run scores one token even if none is asked.
-        return dict(zip(scored, runner.run(feeds, window), strict=False))
+        found = runner.run(feeds, window)  # it scores one token even if none is asked
+        return dict(zip(scored + first.nodes[end:], found, strict=False))

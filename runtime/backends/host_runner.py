@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ import numpy as np
 from runtime.backends.runner import Feed, Window, step_inputs, step_outputs
 from runtime.backends.sessions import Session
 from runtime.backends.step import SHORTLIST, Array, HostTable, Scores, split_scores
+from runtime.request import Node
 
 _SLOT_ROUNDING = 16  # so that most steps have the shapes of the one before
 _SHORT_RUN = 64  # tokens in a row; only a longer run can be followed by another in the same step
 _COST_OF_A_MISS = 12  # a second run costs what about this many shortlists of one row save
 _ROWS_PER_SAVING = 16  # how many more rows save as much again
+_SECONDS_AHEAD = 0.02  # for which a stream, or a new call, may be kept waiting
 
 Outputs = dict[str, tuple[tuple[int, ...], type]]
 
@@ -51,10 +54,14 @@ class HostRunner:
 
     def _shortlists(self, feeds: Sequence[Feed], window: Window) -> list[Scores]:
         """Only the tokens that are proven to be the best. A row that needs more runs again."""
-        ids, values, ceilings = self._run(feeds, window, shortlist=True)[4:]
+        ids, values, ceilings = outputs = self._run(feeds, window, shortlist=True)[4:]
+        rows = list(enumerate(feeds))
+        if feeds[0].follow is not None:
+            fed, (ids, values, ceilings) = self._run_ahead(feeds[0], window, outputs)
+            rows = [(0, feed) for feed in fed]
         proven = (values > ceilings).sum(axis=1).tolist()
         found: list[Scores] = []
-        for row, feed in enumerate(feeds):
+        for row, feed in rows:
             table = _Rerun(partial(self._after_a_miss, feed, window, row))
             for place in range(len(feed.nodes)):
                 if count := proven[len(found)]:
@@ -63,6 +70,29 @@ class HostRunner:
                 else:
                     found.append(table.scores()[place])
         return found
+
+    def _run_ahead(
+        self, feed: Feed, window: Window, outputs: list[Array]
+    ) -> tuple[list[Feed], list[Array]]:
+        """Go on from a run of one token, with as little as can be done between runs."""
+        binding, (ids, values, ceiling), follow = self._bound_to(window), outputs, feed.follow
+        assert follow is not None
+        room = min(binding.inputs["distances"].shape[2], window.own.slots)
+        node, nodes, kept = feed.nodes[0], [], [[output.copy()] for output in outputs]
+        deadline = binding.began + _SECONDS_AHEAD
+        while node.position + 1 < room and 2 * perf_counter() - binding.began < deadline:
+            best = values.item(0)
+            following = follow(node, ids.item(0), best - values.item(1))
+            if following is None or not best > ceiling.item(0):
+                break
+            nodes.append(node := following)
+            binding.advance(node)
+            binding.run(self._session)
+            for copies, output in zip(kept, outputs, strict=True):
+                copies.append(output.copy())
+        feed.slots.append(nodes)
+        fed = [feed._replace(start=node.position, nodes=[node]) for node in nodes]
+        return [feed, *fed], [np.concatenate(copies) for copies in kept]
 
     def _after_a_miss(self, feed: Feed, window: Window, row: int) -> list[Scores]:
         self._debt += _COST_OF_A_MISS
@@ -84,7 +114,7 @@ class HostRunner:
         if not (is_sole_run and binding.reusable == counts):
             binding.allocate(self._outputs(*counts))
         binding.reusable = counts if is_sole_run else None
-        self._session.run_with_iobinding(binding.bound)
+        binding.run(self._session)
         return binding.outputs
 
     def _outputs(self, scored: int, listed: int) -> Outputs:
@@ -113,18 +143,30 @@ class _Binding:
     def __init__(self, bound: Any, place: object) -> None:
         self.bound = bound
         self.place = place
+        self.began = 0.0  # its latest run
         self.outputs: list[Array] = []
         self.reusable: tuple[int, int] | None = None
-        self._inputs: dict[str, Array] = {}
+        self.inputs: dict[str, Array] = {}
 
     def feed(self, inputs: dict[str, Array]) -> None:
         for name, array in inputs.items():
-            held = self._inputs.get(name)
+            held = self.inputs.get(name)
             if held is not None and held.shape == array.shape:
                 held[...] = array
             else:
-                self._inputs[name] = array
+                self.inputs[name] = array
                 self.bound.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+
+    def advance(self, node: Node) -> None:
+        """Feed the next token of a plain sequence, where a slot's index is its position."""
+        inputs = self.inputs
+        inputs["input_ids"][0, 0] = node.token
+        inputs["position_ids"][0, 0] = inputs["past_lengths"][0] = node.position
+        inputs["distances"] += 1
+
+    def run(self, session: Session) -> None:
+        self.began = perf_counter()
+        session.run_with_iobinding(self.bound)
 
     def allocate(self, outputs: Outputs) -> None:
         self.outputs = [np.empty(shape, kind) for shape, kind in outputs.values()]

@@ -6,19 +6,22 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from runtime.backends.cache import Cache
+from runtime.backends.lookahead import Follow
 from runtime.backends.slots import HIDDEN, Slots
 from runtime.backends.step import CANDIDATES, Array, Scores
 from runtime.request import Node
 
 
 class Feed(NamedTuple):
-    """The tokens that one row takes in one run. They are the last of its slots."""
+    """The tokens that one row takes in one run."""
 
     slots: Slots
+    start: int  # their first slot
     nodes: Sequence[Node]
     scored: Sequence[int]  # which of them need scores
     source_length: int
     best_suffices: bool
+    follow: Follow | None = None  # lets a runner add more slots, and give their scores too
 
 
 class Window(NamedTuple):
@@ -52,7 +55,7 @@ def step_inputs(feeds: Sequence[Feed], window: Window, width: int, slots: int) -
         count = len(feed.nodes)
         tokens.append([node.token for node in feed.nodes] + padding[count:])
         positions.append([node.position for node in feed.nodes] + padding[count:])
-        starts.append(len(feed.slots) - count)
+        starts.append(feed.start)
         counts.append(count)
         scored += [row * width + index for index in feed.scored]
     inputs = {

@@ -39,6 +39,7 @@ _LEVELS = {
     "constants": ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
     "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
 }
+_RUN_ONCE = ("encoder", "decoder_init")
 _FATAL_ONLY = 4  # failures are raised; logging them too would print them twice
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
@@ -76,6 +77,8 @@ class Cpu:
         options.graph_optimization_level = _LEVELS[optimize]
         # Sessions take turns, so idle threads spin only through the host's work between steps.
         options.add_session_config_entry("session.intra_op.spin_duration_us", "300")
+        if graph.stem in _RUN_ONCE:  # another session is next, and needs the cores
+            options.add_session_config_entry("session.force_spinning_stop", "1")
         # Shapes change at every step, and a plan kept for each would only take memory.
         options.enable_mem_pattern = False
         for name, value in self._shared.items():

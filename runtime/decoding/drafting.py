@@ -34,14 +34,15 @@ def guess(
             break
         if guesses.drafted == steps:
             break
-        forks, guesses = _draft(batch, forks, nodes), Guesses(guesses.drafted + 1)
+        guesses = Guesses(guesses.drafted + 1)
+        forks = _draft(batch, forks, nodes, steps - guesses.drafted)
     return {request: list(asked) for request, asked in nodes.items()}, guesses
 
 
-def _draft(batch: DraftingBatch, forks: Sequence[Search], nodes: Nodes) -> list[Search]:
+def _draft(batch: DraftingBatch, forks: Sequence[Search], nodes: Nodes, ahead: int) -> list[Search]:
     """Take the forks one step on, and return those that are worth taking further."""
     asks = {fork.request: list(dict.fromkeys(fork.asks())) for fork in forks}
-    drafted = batch.draft(asks)
+    drafted = batch.draft(asks, ahead, _DOUBT)
     if not all(isfinite(row.log_sum_exp) for rows in drafted.values() for row in rows):
         return []
     for fork in forks:
