@@ -21,7 +21,8 @@ from runtime.backends.step import pad_right
 from runtime.bundle import Precision
 
 FP16_LIMIT = 65504 / 4  # other inputs reach further than the samples do
-_WORTH_ROTATING = 5e-6  # the KL divergence that a step of conditioning must save in int8
+# The KL divergence that rotating an int8 layer's inputs must save, by the bundle's precision.
+_WORTH_ROTATING = {"int8": 5e-6, "int4": 3e-4}
 
 Group = tuple[Linear, ...]  # layers that read one input, and so are one product
 
@@ -118,13 +119,14 @@ def _measure_layer(
             ):
                 loss = torch.inf
         else:
-            choices = Rounding.choices(precision, matrix, x)
-            rounding = fit(choices, matrix, x)
+            choices, worth = Rounding.choices(precision, matrix, x), _WORTH_ROTATING[precisions[0]]
+            # Beside 4-bit layers, an 8-bit one's usual error is too small to spend time on.
+            rounding = fit(choices if precision == precisions[0] else choices[:2], matrix, x)
             loss = loss_of(rounding.product(x, matrix))
-            if precision == "int8" and loss > _WORTH_ROTATING and rounding is not choices[-1]:
+            if precision == "int8" and loss > worth and rounding is not choices[-1]:
                 # The fit goes by the usual row, but a few odd ones can cause most of the loss.
                 least = loss_of(choices[-1].product(x, matrix))
-                if least < loss - _WORTH_ROTATING:
+                if least < loss - worth:
                     rounding, loss = choices[-1], least
             # The loss is of plain rounding: on the rows that it was fitted to, this would flatter.
             measurement.roundings[precision] = (
