@@ -125,6 +125,11 @@ def quantized(lines: Lines) -> None:
         "flan-t5-base against undrafted fp32:",
         *(f"{name} {times['fp32'] / t:.2f}x;" for name, t in times.items()),
     )
+    many = [TRANSLATE.format(line) for line in islice(cycle(lines), 16)]
+    times = medians(
+        {name: partial(models[name].generate, many, **exactly(16)) for name in ("int8", "int4")}, 1
+    )
+    print(f"flan-t5-base, 16 in one call: int8 is {times['int4'] / times['int8']:.1f}x int4")
 
 
 def drafting(lines: Lines) -> None:

@@ -10,6 +10,8 @@ from runtime.decoding.filters import Choices
 from runtime.decoding.options import as_list
 from runtime.request import Request
 
+_CHUNK = 1 << 14  # tokens at a time, which stay in the processor's cache
+
 
 class Sampler:
     """Draws by the Gumbel-max trick, with noise that is a hash of (seed, input, place, token).
@@ -30,11 +32,11 @@ class Sampler:
         options, (ids, values) = self._options, choices
         if not len(ids):
             return choices
-        values = values.astype(np.float64) / options.temperature
+        raw, values = values, np.divide(values, options.temperature, dtype=np.float64)
         if options.top_p < 1 or options.min_p:
-            rising = np.sort(values)
-            weights = np.exp(rising - rising[-1])
-            below = np.cumsum(weights)
+            rising = np.divide(np.sort(raw), options.temperature, dtype=np.float64)
+            weights = rising - rising[-1]
+            below = np.cumsum(np.exp(weights, out=weights))
             dropped = max(
                 int(np.searchsorted(below, (1 - options.top_p) * below[-1], side="right")),
                 int(np.searchsorted(weights, options.min_p or 0)),
@@ -46,9 +48,23 @@ class Sampler:
     def noise(self, ids: Array, position: int, lane: int) -> Array:
         """Standard Gumbel noise for each token."""
         place = xxhash.xxh3_64_intdigest(f"{position} {lane}".encode(), self._key)
-        # SplitMix64, with the token id as its counter.
-        bits = ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(place)
-        bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        uniform = (((bits ^ (bits >> np.uint64(31))) >> np.uint64(12)) + 0.5) * 2.0**-52
-        return np.asarray(-np.log(-np.log(uniform)))
+        noise = np.empty(len(ids))
+        for start in range(0, len(ids), _CHUNK):
+            _gumbel(ids[start : start + _CHUNK], place, noise[start : start + _CHUNK])
+        return noise
+
+
+def _gumbel(ids: Array, place: int, out: Array) -> None:
+    """By SplitMix64, with the token id as its counter."""
+    bits = ids.astype(np.uint64)
+    bits *= np.uint64(0x9E3779B97F4A7C15)
+    bits += np.uint64(place)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(factor)
+    bits ^= bits >> np.uint64(31)
+    bits >>= np.uint64(12)
+    np.add(bits.view(np.int64), 0.5, out=out)
+    out *= 2.0**-52
+    for _ in range(2):
+        np.negative(np.log(out, out=out), out=out)
