@@ -83,7 +83,10 @@ def _is_few(graph: Graph, hidden: str) -> str:
 
 def _draft_logits(ops: FusedOps, head: Linear, hidden: str) -> Rough | None:
     """By the draft's own 4-bit head, or by the model's 8-bit one where that is the quicker."""
-    graph, bounded = ops.graph, ops.storage.quantized.get(_BOUNDED)
+    if _BOUNDED not in ops.storage.quantized:
+        return rough_logits(ops, head, hidden)
+    graph, ((_, rows),) = ops.graph, ops.storage.quantized[_BOUNDED]
+    assert isinstance(rows, StoredChannels)
 
     def by_nibbles() -> list[str]:
         rough = rough_logits(ops, head, hidden)
@@ -91,13 +94,9 @@ def _draft_logits(ops: FusedOps, head: Linear, hidden: str) -> Rough | None:
         return [rough.estimates]
 
     def by_bytes() -> list[str]:
-        ((_, rows),) = ops.storage.quantized[_BOUNDED]
-        assert isinstance(rows, StoredChannels)
         x = graph.op("MatMul", hidden, graph.stored(f"{_BOUNDED}.mixing"))
         return [ops.add_bias(rows.rough_product(graph, x), head)]
 
-    if bounded is None:
-        return rough_logits(ops, head, hidden)
     (estimates,) = graph.either(_is_few(graph, hidden), by_nibbles, by_bytes)
     return Rough(estimates, None, graph.op("MatMul", hidden, graph.stored(f"{_BOUNDED}.centre")))
 

@@ -18,7 +18,7 @@ _PAUSE = 16  # steps, after a lost bet
 
 
 class Lookahead:
-    """For one request, on one graph."""
+    """One request's bets, and the scores that they gave."""
 
     def __init__(self, request: Request) -> None:
         self._request = request

@@ -27,19 +27,21 @@ class Copier:
     def match(self, history: tuple[int, ...]) -> Match | None:
         """The longest of two tokens or more, and the latest among equals."""
         places = [(self._read, at) for at in self._after.get(history[-2:], ())[-_PLACES_TRIED:]]
-        places += [(history, at) for at in self._places_in_output(history)][-_PLACES_TRIED:]
+        if self._output_start is not None:
+            start = max(self._output_start, len(history) - _OUTPUT_SEARCHED)
+            places += [(history, at) for at in earlier_ends(history, 2, start)][-_PLACES_TRIED:]
         if not places:
             return None
         text, at = max(reversed(places), key=lambda place: _matched(history, *place))
         return Match(_matched(history, text, at), text[at : at + _LONGEST_COPY])
 
-    def _places_in_output(self, history: tuple[int, ...]) -> Iterator[int]:
-        if self._output_start is None or len(history) < self._output_start + 3:
-            return
-        at, last = max(self._output_start, len(history) - _OUTPUT_SEARCHED), len(history) - 1
-        while (at := history.index(history[last], at + 1)) < last:
-            if history[at - 1] == history[last - 1]:
-                yield at + 1
+
+def earlier_ends(history: tuple[int, ...], length: int, start: int = 0) -> Iterator[int]:
+    """The place after each earlier run, from `start` on, of a history's last `length` tokens."""
+    end, last, at = history[-length:], len(history) - 1, start + length - 2
+    while at < last and (at := history.index(history[-1], at + 1)) < last:
+        if history[at + 1 - length : at + 1] == end:
+            yield at + 1
 
 
 def _matched(history: tuple[int, ...], text: Sequence[int], place: int) -> int:

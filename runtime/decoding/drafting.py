@@ -54,16 +54,16 @@ def _draft(batch: DraftingBatch, forks: Sequence[Search], nodes: Nodes, ahead: i
 
 
 def copy_by_rule(search: Search) -> list[Node]:
-    """A greedy search's node, and guesses after it that depend on nothing but its own tokens."""
-    request, asked = search.request, list(dict.fromkeys(search.asks()))
+    """Guesses after a greedy search's node, which depend on nothing but its own tokens."""
+    request = search.request
     if request.options.width > 1 or request.options.do_sample or not search.can_be_drafted:
-        return asked
+        return []
     (path,) = search.paths
     match = request.copier.match(path.history)
     if match is None:
-        return asked
+        return []
     steps = min(match.length - 1, _room(search))  # a longer match is a surer one
-    return asked + request.tree.chain(match.following[:steps], path.node)
+    return request.tree.chain(match.following[:steps], path.node)
 
 
 def _copy(fork: Search, planner: Planner, drafted: int, nodes: Nodes) -> Guesses | None:

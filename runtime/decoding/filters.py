@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from runtime.backends.step import Array, Scores, best_indices, log_sum_exp
+from runtime.decoding.copying import earlier_ends
 from runtime.decoding.options import as_list
 from runtime.errors import OptionError
 from runtime.request import Request
@@ -166,12 +167,7 @@ def _repeating(history: History, size: int) -> Sequence[int]:
     """The tokens that would complete an n-gram which `history` already holds."""
     if size == 1:
         return history
-    context, last = history[1 - size :], len(history) - 1
-    followers, at = [], size - 3
-    while last >= size - 1 and (at := history.index(history[-1], at + 1)) < last:
-        if history[at + 2 - size : at + 1] == context:
-            followers.append(history[at + 1])
-    return followers
+    return [history[at] for at in earlier_ends(history, size - 1)]
 
 
 def _from_transformers(processor: Any) -> bool:

@@ -68,9 +68,10 @@ class Loop:
             planner.record_plain(perf_counter() - began)
 
     def _asks(self, strategy: Strategy) -> list[Node]:
+        asked = [*dict.fromkeys(strategy.asks())]  # sequences that have not diverged share a node
         if self._copies_by_rule and isinstance(strategy, Search):
-            return copy_by_rule(strategy)
-        return [*dict.fromkeys(strategy.asks())]  # sequences that have not diverged share a node
+            asked += copy_by_rule(strategy)
+        return asked
 
     def _planner(self) -> Planner | None:
         """For the work in hand, if drafting can help with it."""
