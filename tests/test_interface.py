@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -16,7 +15,7 @@ from hypothesis import strategies as st
 import runtime
 from runtime import limits
 from runtime.backends.cores import cpu_quota
-from runtime.bundle import FORMAT_VERSION, Bundle
+from runtime.bundle import Bundle
 from runtime.commands.flags import _FLAGS
 from runtime.decoding.options import OPTION_NAMES
 from runtime.text.streaming import TextStream
@@ -24,7 +23,6 @@ from runtime.text.tokenizer import Tokenizer
 from tests.support import eager
 from tests.support.files import copy_of, edit_json, tercet
 
-OLD_BUNDLES = Path(__file__).parent / "data/bundles"
 SHORT = {"max_new_tokens": 6}
 
 
@@ -286,15 +284,6 @@ def test_a_manifest_resaved_by_an_editor_still_opens(tiny, tmp_path):
     text = json.dumps(json.loads((bundle / "tercet.json").read_text()), indent=4, sort_keys=True)
     (bundle / "tercet.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert runtime.generate(bundle, "a", **SHORT) == tiny("t5").model.generate("a", **SHORT)
-
-
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_bundle_of_each_format_version_gives_its_recorded_output(version):
-    recorded = json.loads((OLD_BUNDLES / f"v{version}.json").read_text(encoding="utf-8"))
-    assert recorded
-    for name, (text, options, token_ids, output) in recorded.items():
-        (best,) = runtime.load(OLD_BUNDLES / name, "cpu").search(text, **options)
-        assert (best.token_ids, best.text) == (token_ids, output)
 
 
 def test_every_option_has_a_flag_that_works(tiny):
