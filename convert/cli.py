@@ -11,15 +11,28 @@ import typer
 from convert.errors import ParityError
 from convert.parity.samples import MOST_SAMPLES
 from convert.settings import Settings
-from runtime.bundle import Format, Layout, Precision
+from runtime.bundle import Bundle, Format, Layout, Precision
 from runtime.cli import add_commands
 from runtime.commands.console import new_app, run_app, say
-from runtime.inputs import read_lines
+from runtime.commands.flags import Encoding, Field, InputFormat
+from runtime.inputs import Input
+from runtime.jobs.input import InputFile
 
 DRIFT_STATUS = 1
 
 Samples = Annotated[
-    Path | None, typer.Option(help="Your own inputs to check with: a text file, one on each line.")
+    Path | None, typer.Option(help="Your own inputs to check with: text lines, JSONL or CSV.")
+]
+Revision = Annotated[str | None, typer.Option(help="A hub model's branch, tag or commit.")]
+Subfolder = Annotated[str | None, typer.Option(help="The folder in the source that has the model.")]
+TokenizerSource = Annotated[
+    str | None, typer.Option(help="The folder or hub id to take the tokenizer from.")
+]
+Base = Annotated[
+    str | None, typer.Option(help="The folder or hub id of the model to merge an adapter into.")
+]
+Merged = Annotated[
+    bool, typer.Option("--merged", help="The weights already include the adapter beside them.")
 ]
 Tolerance = Annotated[
     float | None, typer.Option(min=1e-9, max=1, help="The relative error that fp32 may have.")
@@ -45,14 +58,23 @@ def convert(
         Precision | None, typer.Option(help="Default: fp32, or a GPTQ or AWQ checkpoint's own.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace an existing bundle.")] = False,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
+    tokenizer: TokenizerSource = None,
+    base: Base = None,
+    merged: Merged = False,
     samples: Samples = None,
+    input_format: InputFormat = None,
+    field: Field = None,
+    encoding: Encoding = "utf-8",
     tolerance: Tolerance = None,
     max_kl: MaxKl = None,
     min_agreement: MinAgreement = None,
 ) -> None:
     """Convert a checkpoint to a bundle, and prove that it matches eager mode."""
-    texts = tuple(read_lines(samples, MOST_SAMPLES)) if samples else ()
-    settings = Settings(format, layout, precision, texts, tolerance, max_kl, min_agreement)
+    inputs = _read_samples(InputFile(samples, input_format, field, encoding))
+    limits, files = (tolerance, max_kl, min_agreement), (revision, subfolder, tokenizer, base)
+    settings = Settings(format, layout, precision, inputs, *limits, *files, merged)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up
     _quieten_libraries()
     from convert import pipeline
@@ -64,7 +86,10 @@ def convert(
         raise typer.Exit(DRIFT_STATUS) from None
     say("\nUse it from Python:")
     path = json.dumps(folder.as_posix(), ensure_ascii=False)
-    print(f'import runtime; print(runtime.generate({path}, "your text"))')
+    example = (
+        "[5, 6, 7]" if Bundle.open(folder).manifest.tokenizer.kind == "none" else '"your text"'
+    )
+    print(f"import runtime; print(runtime.generate({path}, {example}))")
 
 
 def parity(
@@ -72,7 +97,15 @@ def parity(
     source: Annotated[
         str | None, typer.Option(help="Default: where it was converted from.")
     ] = None,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
+    tokenizer: TokenizerSource = None,
+    base: Base = None,
+    merged: Merged = False,
     samples: Samples = None,
+    input_format: InputFormat = None,
+    field: Field = None,
+    encoding: Encoding = "utf-8",
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     tolerance: Tolerance = None,
@@ -80,10 +113,9 @@ def parity(
     min_agreement: MinAgreement = None,
 ) -> None:
     """Compare a bundle with eager mode. Exits 0 on a pass, 1 on drift, 2 on any other error."""
-    texts = tuple(read_lines(samples, MOST_SAMPLES)) if samples else ()
-    settings = Settings(
-        samples=texts, tolerance=tolerance, max_kl=max_kl, min_agreement=min_agreement
-    )
+    inputs = _read_samples(InputFile(samples, input_format, field, encoding))
+    limits, files = (tolerance, max_kl, min_agreement), (revision, subfolder, tokenizer, base)
+    settings = Settings("onnx", None, None, inputs, *limits, *files, merged)
     _quieten_libraries()
     from convert.parity.recheck import recheck
 
@@ -106,6 +138,10 @@ def convert_main() -> None:
     app = new_app("")
     app.command(no_args_is_help=True)(convert)
     run_app(app)
+
+
+def _read_samples(file: InputFile) -> tuple[Input, ...]:
+    return tuple(file.first_inputs(MOST_SAMPLES)) if file.path else ()
 
 
 def _quieten_libraries() -> None:

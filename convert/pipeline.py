@@ -7,8 +7,10 @@ from pathlib import Path
 import msgspec
 
 from convert import families
-from convert.checkpoint.source import Checkpoint, open_checkpoint
-from convert.checkpoint.tokenizers import write_tokenizer
+from convert.checkpoint.opening import open_checkpoint
+from convert.checkpoint.provenance import source_record
+from convert.checkpoint.source import Checkpoint
+from convert.checkpoint.tokenizers.writing import write_tokenizer
 from convert.emit.formats import network_of, write_graphs
 from convert.errors import ParityError
 from convert.network.architecture import Architecture
@@ -16,13 +18,13 @@ from convert.parity.check import check_parity
 from convert.parity.quality import natural_cases
 from convert.parity.reference import Reference
 from convert.parity.report import Report
-from convert.parity.samples import prose_case
+from convert.parity.samples import Inputs
 from convert.precision.choose import choose_plan, exact_plan, wide_tables
 from convert.precision.plan import Plan
 from convert.progress import Progress
 from convert.publish import check_output, publishing
 from convert.settings import Settings
-from runtime.bundle import FORMAT_VERSION, Bundle, Manifest, Precision, Source, describe_file
+from runtime.bundle import FORMAT_VERSION, Bundle, Manifest, Precision, describe_file
 from runtime.version import __version__
 
 
@@ -43,7 +45,7 @@ def convert(
     check_output(destination, force)
 
     with progress.stage(f"Reading {source}"):
-        checkpoint = open_checkpoint(source)
+        checkpoint = open_checkpoint(source, settings)
         families.check_family(family, checkpoint.model_type)
         settings = settings.settled(traced=families.must_trace(checkpoint))
         defaults, tokenizer = checkpoint.decoding_defaults(), checkpoint.tokenizer
@@ -59,7 +61,7 @@ def convert(
             manifest = Manifest(
                 format_version=FORMAT_VERSION,
                 tercet_version=__version__,
-                source=_source(checkpoint, destination),
+                source=source_record(checkpoint, settings, destination),
                 format=settings.format,
                 layout=settings.layout or "fast",
                 precision=plan.precision,
@@ -102,25 +104,12 @@ def _plan(
         return Plan(stored, as_stored=True, wide_tables=wide_tables(architecture))
     precision: Precision = settings.precision or "fp32"
     network = network_of(architecture)
+    inputs = Inputs(checkpoint.tokenizer, network, start=[])
     if precision == "fp32":
         if settings.layout != "fast":
             return Plan()
-        return exact_plan(architecture, prose_case(checkpoint.tokenizer, network))
+        return exact_plan(architecture, inputs.prose_case())
     cases = natural_cases(
-        checkpoint, lambda: Reference(checkpoint), network, settings.samples, held_out=False
+        inputs, lambda: Reference(checkpoint), network, settings.samples, held_out=False
     )
     return choose_plan(architecture, precision, cases, count)
-
-
-def _source(checkpoint: Checkpoint, destination: Path) -> Source:
-    location, name = checkpoint.location, checkpoint.location.name
-    if location.is_folder:
-        folder = location.folder.resolve()
-        reachable = folder.anchor == destination.anchor  # not so across Windows drives
-        name = Path(os.path.relpath(folder, destination)).as_posix() if reachable else folder.name
-    return Source(
-        name=name,
-        is_folder=location.is_folder,
-        model_type=checkpoint.model_type,
-        sha256=checkpoint.sha256,
-    )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from convert.errors import UnsupportedError
 from runtime.bundle import Format, Layout, Precision
+from runtime.inputs import Input
 
 _PRECISIONS: dict[tuple[Format, Layout], tuple[Precision, ...]] = {
     ("onnx", "fast"): ("fp32", "fp16", "int8", "int4"),
@@ -18,10 +19,15 @@ class Settings:
     format: Format = "onnx"
     layout: Layout | None = None  # fast where it can be
     precision: Precision | None = None  # fp32, or a quantized checkpoint's own
-    samples: tuple[str, ...] = ()  # the user's own inputs, for measuring and for parity
+    samples: tuple[Input, ...] = ()  # the user's own inputs, for calibration and for parity
     tolerance: float | None = None  # for fp32
     max_kl: float | None = None  # these two gate the other precisions
     min_agreement: float | None = None
+    revision: str | None = None  # a branch, tag or commit on the hub
+    subfolder: str | None = None
+    tokenizer: str | None = None  # a folder or hub id, in place of the checkpoint's own
+    base: str | None = None  # the same, in place of the model that an adapter names
+    merged: bool = False  # the weights include the adapter beside them
 
     def settled(self, traced: bool = False) -> "Settings":
         """With its layout chosen, if the combination exists."""
@@ -51,7 +57,8 @@ class Settings:
 
     def default_output(self, source: str) -> Path:
         path = Path(source).expanduser()
-        parts = [(path.resolve() if path.exists() else path).name, self.format]
+        name = path.resolve().name if path.exists() else Path(source.partition("@")[0]).name
+        parts = [name, *Path(self.subfolder or "").parts, self.format]
         if self.format == "onnx" and self.layout == "standard":
             parts.append(self.layout)
         if self.precision not in (None, "fp32"):

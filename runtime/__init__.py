@@ -9,6 +9,7 @@ from runtime.errors import (
     OptionError,
     TercetError,
     TercetWarning,
+    UnknownTextWarning,
 )
 from runtime.loading import load
 from runtime.model import Model
@@ -25,6 +26,7 @@ __all__ = [
     "OptionError",
     "TercetError",
     "TercetWarning",
+    "UnknownTextWarning",
     "__version__",
     "generate",
     "load",

@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 import xxhash
 
-from runtime.errors import BundleError, brief
+from runtime.errors import BundleError, TercetError, brief
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "tercet.json"
+LFS_POINTER = "version https://git-lfs."  # how a file begins that Git LFS has yet to fetch
 
 Format = Literal["onnx", "torchscript"]
 Layout = Literal["fast", "standard"]
@@ -20,11 +21,19 @@ Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 TokenId = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
 
 
-class Source(msgspec.Struct):
+class Origin(msgspec.Struct, kw_only=True):
     name: str  # a hub id, or a folder relative to the bundle
     is_folder: bool
+    commit: str | None = None  # on the hub
+    subfolder: str | None = None
+
+
+class Source(Origin, kw_only=True):
     model_type: str
     sha256: str  # of the weight files, in name order
+    base: Origin | None = None  # the model that an adapter was merged into
+    tokenizer: Origin | None = None  # if the user named one
+    merged: bool = False  # the user said that the weights hold the adapter beside them already
 
 
 class FileRecord(msgspec.Struct):
@@ -54,6 +63,7 @@ class Network(msgspec.Struct):
     self_cache: CacheShape | None = None  # None for graphs that were traced
     cross_cache: CacheShape | None = None
     one_token_steps: bool = False  # decoder-with-past takes no more
+    sliding_window: int | None = None  # the widest, if any layer has one
 
     @property
     def has_encoder(self) -> bool:
@@ -74,15 +84,18 @@ class Languages(msgspec.Struct):
 
 
 class TokenizerSpec(msgspec.Struct):
-    kind: Literal["tokenizers", "sentencepiece", "bytes"]
+    kind: Literal["tokenizers", "sentencepiece", "bytes", "none"]
     source_frame: Frame
     target_frame: Frame
     special_tokens: dict[str, str] = {}  # such as bos_token, for chat templates
-    skipped_ids: list[TokenId] = []  # left out of decoded text
+    skipped_ids: list[TokenId] = []  # the special tokens, which skip_special_tokens leaves out
     tidy_spaces: bool = False
     truncate_left: bool = False
     chat_template: str | None = None
     languages: Languages | None = None
+    tool_template: str | None = None  # the chat template for calls with tools, if it is another
+    sanitize_control_tokens: bool = False
+    chat_control_tokens: list[str] | None = None  # None if the template's text says which they are
 
 
 class Probe(msgspec.Struct):
@@ -139,6 +152,7 @@ class Bundle:
         try:
             if not (folder / MANIFEST).is_file():
                 raise BundleError(_why_not_a_bundle(folder))
+            refuse_lfs_pointer(folder / MANIFEST, BundleError)
             text = (folder / MANIFEST).read_text(encoding="utf-8-sig")
             version = msgspec.json.decode(text, type=_Version).format_version
             if version > FORMAT_VERSION:
@@ -182,6 +196,7 @@ class Bundle:
         for name, expected in self.manifest.files.items():
             found = describe_file(self.file(name))
             if found.size != expected.size:
+                refuse_lfs_pointer(self.folder / name, BundleError)
                 raise BundleError(
                     f"{self.folder / name} has {found.size:,} bytes instead of {expected.size:,}: "
                     "it is truncated or altered. Copy the bundle again, or convert again."
@@ -213,6 +228,16 @@ def describe_file(path: Path) -> FileRecord:
             return FileRecord(size=file.tell(), xxh3=digest.hexdigest())
     except OSError as error:
         raise BundleError(f"Cannot read {path}: {error.strerror}") from error
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(LFS_POINTER)) == LFS_POINTER.encode()
+
+
+def refuse_lfs_pointer(path: Path, error: type[TercetError]) -> None:
+    if is_lfs_pointer(path):
+        raise error(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
 
 
 def _checksum(content: object) -> str:

@@ -52,7 +52,7 @@ class _Pieces:
         self._job = job
         self._send = send
         self._sent = job.request.output_start
-        self._text = TextStream(tokenizer, job.request.context)
+        self._text = TextStream(tokenizer, job.request.context, job.request.options)
         job.observe = self._observe
         job.future.add_done_callback(lambda _: send(None))
 

@@ -36,6 +36,10 @@ class TercetWarning(UserWarning):
     """The call went through, but perhaps not as the caller meant."""
 
 
+class UnknownTextWarning(TercetWarning):
+    """An input holds characters that the model's vocabulary cannot spell."""
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the closest choice, or nothing if none is close."""
     close = difflib.get_close_matches(word, list(choices), n=1)

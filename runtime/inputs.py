@@ -2,9 +2,10 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
+from inspect import currentframe
+from itertools import takewhile
 from numbers import Integral
-from pathlib import Path
+from traceback import walk_stack
 from typing import Any
 
 from runtime import limits
@@ -26,7 +27,7 @@ def listed(inputs: Any) -> tuple[list[Any], bool]:
             f"Expected text, token ids, messages or a list of them, not {type(inputs).__name__}."
         )
     items = list(inputs)
-    if items and isinstance(items[0], Integral | Mapping):
+    if items and (isinstance(items[0], Integral) or is_chat(items)):
         return [items], True
     if len(items) > limits.MAX_QUEUED_INPUTS:
         raise InputError(
@@ -53,7 +54,9 @@ def options_per_input(given: Mapping[str, Any], count: int) -> list[dict[str, An
 
 
 def is_chat(item: Any) -> bool:
-    return isinstance(item, list | tuple) and bool(item) and isinstance(item[0], Mapping)
+    """A message is a mapping, or an object such as OpenAI's client returns."""
+    first = item[0] if isinstance(item, list | tuple) and item else None
+    return isinstance(first, Mapping) or hasattr(first, "role")
 
 
 def is_token_ids(item: Any) -> bool:
@@ -84,17 +87,16 @@ def unpadded(ids: list[int], mask: Any, pad: int | None, ends: Sequence[int]) ->
     return [ids[index] for index in kept]
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, TercetWarning, stacklevel=4)
+def check_characters(text: str) -> None:
+    if len(text) > limits.MAX_INPUT_CHARACTERS:
+        raise InputError(
+            f"The text has {len(text):,} characters, over the limit of "
+            f"{limits.MAX_INPUT_CHARACTERS:,}. Shorten it, or pass truncate=True."
+        )
 
 
-def read_lines(path: Path, most: int) -> list[str]:
-    """A text file's first lines that are not blank."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            lines = [line.rstrip("\n") for line in islice(filter(str.strip, file), most)]
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    if not lines:
-        raise InputError(f"{path} has no text. Give one input on each line.")
-    return lines
+def warn(message: str, category: type[TercetWarning] = TercetWarning) -> None:
+    """The warning points at the first caller outside the runtime."""
+    callers = (frame.f_globals.get("__package__") or "" for frame, _ in walk_stack(currentframe()))
+    own = takewhile(lambda package: package.partition(".")[0] == __package__, callers)
+    warnings.warn(message, category, stacklevel=1 + len(list(own)))

@@ -16,8 +16,9 @@ from runtime.decoding.options import unwrap
 from runtime.decoding.scoring import TargetScoring
 from runtime.decoding.search import Hypothesis, Search
 from runtime.errors import InputError, OptionError, TercetError
-from runtime.inputs import Input, listed, warn
+from runtime.inputs import Input, listed
 from runtime.reader import BundleReader, Reader
+from runtime.reports import report_cut_outputs, report_truncation, report_unknown_text
 from runtime.request import Request
 
 
@@ -43,6 +44,7 @@ class Model:
         """The output text; with `num_return_sequences` above 1, a list of texts for each input."""
         items, alone = listed(inputs)
         jobs = self._jobs(items, options, scored=False)
+        _report_inputs(jobs)
         return _texts(jobs, calls.run(self.engine, jobs), alone)
 
     async def agenerate(self, inputs: Input | Sequence[Input], /, **options: Any) -> Any:
@@ -51,6 +53,7 @@ class Model:
 
         items, alone = listed(inputs)
         jobs = await asyncio.to_thread(self._jobs, items, options, scored=False)
+        _report_inputs(jobs)
         return _texts(jobs, await calls.run_async(self.engine, jobs), alone)
 
     def search(
@@ -61,7 +64,9 @@ class Model:
         If not `scored`, it is as fast as `generate`, and a greedy output's score is 0.
         """
         items, alone = listed(inputs)
-        results = calls.run(self.engine, self._jobs(items, options, scored))
+        jobs = self._jobs(items, options, scored)
+        report_unknown_text([job.request for job in jobs])
+        results = calls.run(self.engine, jobs)
         return results[0] if alone else results
 
     def search_each(
@@ -76,6 +81,7 @@ class Model:
             except InputError as error:
                 entries.append(error)
         jobs = [job for job in entries if isinstance(job, Job)]
+        report_unknown_text([job.request for job in jobs])
         found = iter(calls.run(self.engine, jobs, tolerated=(InputError,)))
         return [next(found) if isinstance(entry, Job) else entry for entry in entries]
 
@@ -88,16 +94,18 @@ class Model:
             raise InputError(f"There are {len(items)} inputs but {len(wanted)} targets.")
         requests = self.reader.scoring_requests(items, wanted, options)
         jobs = [Job(request, partial(TargetScoring, target=ids)) for request, ids in requests]
+        _report_inputs(jobs)
         results = calls.run(self.engine, jobs)
         return results[0] if alone else results
 
     def stream(self, text: Input, /, **options: Any) -> Iterator[str]:
         """Pieces of text that add up to what `generate` returns. Closing it stops the work."""
         job = self._stream_job(text, options)
+        _report_inputs([job])
 
         def pieces() -> Iterator[str]:
             yield from calls.stream(self.engine, job, self.reader.tokenizer)
-            _report_cuts([job], [job.future.result()])
+            report_cut_outputs([job.request], [job.future.result()])
 
         return pieces()
 
@@ -106,10 +114,11 @@ class Model:
         import asyncio
 
         job = await asyncio.to_thread(self._stream_job, text, options)
+        _report_inputs([job])
         async with aclosing(calls.stream_async(self.engine, job, self.reader.tokenizer)) as pieces:
             async for piece in pieces:
                 yield piece
-        _report_cuts([job], [job.future.result()])
+        report_cut_outputs([job.request], [job.future.result()])
 
     def close(self) -> None:
         """Release the weights and caches. Calls in progress fail."""
@@ -153,7 +162,7 @@ class BundleModel(Model):
 
 
 def _texts(jobs: Sequence[Job], results: Sequence[list[Hypothesis]], alone: bool) -> Any:
-    _report_cuts(jobs, results)
+    report_cut_outputs([job.request for job in jobs], results)
     texts = [
         [hypothesis.text for hypothesis in hypotheses]
         if job.request.options.num_return_sequences > 1
@@ -163,13 +172,7 @@ def _texts(jobs: Sequence[Job], results: Sequence[list[Hypothesis]], alone: bool
     return texts[0] if alone else texts
 
 
-def _report_cuts(jobs: Sequence[Job], results: Sequence[list[Hypothesis]]) -> None:
-    cut = sum(
-        any(job.request.was_cut_short(len(hypothesis.token_ids)) for hypothesis in hypotheses)
-        for job, hypotheses in zip(jobs, results, strict=True)
-    )
-    if cut:
-        warn(
-            f"{cut} of {len(jobs)} outputs reached the default length limit or the model's last "
-            "position, and may be cut short. max_new_tokens sets the limit."
-        )
+def _report_inputs(jobs: Sequence[Job]) -> None:
+    requests = [job.request for job in jobs]
+    report_unknown_text(requests)
+    report_truncation(requests)

@@ -19,7 +19,7 @@ from runtime.bundle import (
 )
 from runtime.decoding.options import checkpoint_defaults
 from runtime.errors import BundleError, brief
-from runtime.text.codecs import TOKENIZER_FILE
+from runtime.text.codecs.tokenizer_json import TOKENIZER_FILE
 from runtime.text.tokenizer import find_frame
 from runtime.version import __version__
 
@@ -125,6 +125,8 @@ def _tokenizer(folder: Path) -> TokenizerSpec:
         ],
         tidy_spaces=bool(settings.get("clean_up_tokenization_spaces")) and not is_bpe,
         chat_template=chat if isinstance(chat, str) else None,
+        sanitize_control_tokens=bool(settings.get("sanitize_control_tokens")),
+        chat_control_tokens=settings.get("chat_control_tokens"),
     )
 
 

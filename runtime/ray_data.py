@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from runtime.errors import InputError
-from runtime.jobs.formats import is_blank, result_columns, results_of
+from runtime.jobs.formats.records import is_blank, result_columns, results_of
 from runtime.jobs.run import BLOCK_RECORDS
 from runtime.loading import load
 
@@ -75,7 +75,7 @@ class _Worker:
         text = pyarrow.string()
         if self._model.reader.options(self._options).num_return_sequences > 1:
             text = pyarrow.list_(text)
-        kinds = (text, text, pyarrow.bool_(), pyarrow.string())
+        kinds = (text, text, pyarrow.bool_(), pyarrow.string(), pyarrow.int64())
         for index, (name, kind) in enumerate(zip(self._columns, kinds, strict=True)):
             table = table.append_column(name, pyarrow.array([row[index] for row in rows], kind))
         return table

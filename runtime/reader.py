@@ -3,11 +3,21 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+import msgspec
+
 from runtime import limits
-from runtime.bundle import Frame, Network
-from runtime.decoding.options import SAMPLING_ONLY, Options, as_list, resolve, scoring_options
+from runtime.bundle import Network
+from runtime.decoding.options import (
+    SAMPLING_ONLY,
+    Options,
+    as_list,
+    generation_settings,
+    resolve,
+    scoring_options,
+)
 from runtime.errors import InputError, OptionError
-from runtime.inputs import is_chat, is_token_ids, options_per_input, token_ids, unpadded, warn
+from runtime.inputs import check_characters, is_chat, options_per_input, token_ids, warn
+from runtime.prompts import Prompt, PromptBuilder
 from runtime.request import Request
 from runtime.text import languages
 from runtime.text.tokenizer import Tokenizer
@@ -38,7 +48,10 @@ class BundleReader:
         self.defaults = defaults
         self._languages = tokenizer.spec.languages
 
-    def requests(self, items: Sequence[Any], given: Mapping[str, Any]) -> list[Request]:
+    def requests(
+        self, items: Sequence[Any], given: Mapping[str, Any], targets: Sequence[Any] | None = None
+    ) -> list[Request]:
+        """Truncation leaves room for each input's target, if `targets` are to be scored."""
         own_options = options_per_input(given, len(items))
         dealt = {"attention_mask", *(own_options[0] if items else ())}
         common = {name: value for name, value in given.items() if name not in dealt}
@@ -46,8 +59,14 @@ class BundleReader:
         requests = []
         for index, (item, own) in enumerate(zip(items, own_options, strict=True)):
             mask = own.pop("attention_mask", None)
+            options = shared or self.options(common | own)
             try:
-                requests.append(self._request(item, mask, shared or self.options(common | own)))
+                if options.chat or is_chat(item):
+                    options = options if "eos_token_id" in given else self._ending_turns(options)
+                if targets is not None and options.truncate and not self.network.has_encoder:
+                    room = len(self._target_ids(targets[index])[0])
+                    options = msgspec.structs.replace(options, max_new_tokens=max(room, 1))
+                requests.append(self._request(item, mask, options))
             except InputError as error:
                 if len(items) == 1:
                     raise
@@ -57,22 +76,17 @@ class BundleReader:
     def scoring_requests(
         self, items: Sequence[Any], targets: Sequence[Any], given: Mapping[str, Any]
     ) -> list[tuple[Request, list[int]]]:
-        requests = self.requests(items, scoring_options(given))
+        requests = self.requests(items, scoring_options(given), targets)
         pairs = zip(requests, targets, strict=True)
         return [(request, self.target(request, target)) for request, target in pairs]
 
     def target(self, request: Request, item: Any) -> list[int]:
         options, spec = request.options, self.tokenizer.spec
-        if isinstance(item, str):
-            _check_characters(item)
-            ids = self.tokenizer.encode(item, as_target=True)
-            if self.network.has_encoder and options.add_special_tokens:
-                frame = languages.in_language(
-                    spec.target_frame, spec.languages, options.target_lang
-                )
-                ids = [*frame.before, *ids, *frame.after]
-        else:
-            ids = token_ids(item)
+        ids, unknown = self._target_ids(item)
+        self._count_unknown(request, unknown)
+        if isinstance(item, str) and self.network.has_encoder and options.add_special_tokens:
+            frame = languages.in_language(spec.target_frame, spec.languages, options.target_lang)
+            ids = [*frame.before, *ids, *frame.after]
         self._check_ids(ids, self.network.vocab_size, "The target")
         room = limits.MAX_NEW_TOKENS
         if self.network.target_positions:
@@ -82,7 +96,11 @@ class BundleReader:
         return ids
 
     def options(self, given: Mapping[str, Any]) -> Options:
-        options = languages.aim(self._languages, resolve(self.defaults, given), given)
+        given = dict(given)
+        config = given.pop("generation_config", None)
+        configured = {} if config is None else generation_settings(config)
+        options = resolve({**self.defaults, **configured}, given)
+        options = languages.aim(self._languages, options, configured | given)
         if options.chat and self.tokenizer.spec.chat_template is None:
             raise OptionError("This model has no chat template. Pass the prompt as plain text.")
         idle = [name for name in SAMPLING_ONLY if given.get(name) and not options.do_sample]
@@ -94,8 +112,16 @@ class BundleReader:
                 raise OptionError(f"{name} is outside the vocabulary of {self.network.vocab_size}.")
         return options
 
+    def _ending_turns(self, options: Options) -> Options:
+        """A chat also ends where its tokenizer ends a turn, which its configs often leave out."""
+        ends = as_list(options.eos_token_id)
+        more = [x for x in self.tokenizer.framing.turn_ends if x < self.network.vocab_size]
+        return msgspec.structs.replace(options, eos_token_id=list(dict.fromkeys(ends + more)))
+
     def _request(self, item: Any, mask: Any, options: Options) -> Request:
-        ids, truncated = self._input_ids(item, mask, options)
+        prefix, unknown = self._prefix(options)
+        built = self._input(item, mask, options, len(prefix))
+        ids = built.ids
         if self.network.has_encoder:
             start = options.decoder_start_token_id
             start = options.bos_token_id if start is None else start
@@ -112,68 +138,65 @@ class BundleReader:
             read, self.network.source_vocab_size or self.network.vocab_size, "The input"
         )
         output_start = len(prompt)
-        prompt = prompt + self._prefix(options)
+        prompt = prompt + prefix
         max_length, chosen = self._max_length(len(prompt), options)
-        continues = not self.network.has_encoder and not (options.chat or is_chat(item))
-        return Request(
-            source, prompt, output_start, max_length, options, truncated, chosen, continues
+        begins_turn = (options.chat or is_chat(item)) and not options.continue_final_message
+        continues = not self.network.has_encoder and not begins_turn
+        request = Request(
+            source, prompt, output_start, max_length, options, built.truncated, chosen, continues
         )
+        request.source_is_readable = max(source, default=0) < self.network.vocab_size
+        self._count_unknown(request, built.unknown + unknown)
+        return request
 
-    def _input_ids(self, item: Any, mask: Any, options: Options) -> tuple[list[int], bool]:
-        spec, frame, cut = self.tokenizer.spec, Frame(), False
-        chat = options.chat or is_chat(item)
-        if not is_token_ids(item):
-            if mask is not None:
-                raise InputError("attention_mask goes with token ids, not with text.")
-            if options.template is not None:
-                if is_chat(item):
-                    raise InputError("template wraps text; chat messages have the model's own.")
-                item = options.template.replace("{}", item)
-            if chat:
-                from runtime.text.chat import render_chat  # Jinja is slow to import
-
-                item = render_chat(
-                    spec, item if is_chat(item) else [{"role": "user", "content": item}]
-                )
-            if options.truncate and len(item) > limits.MAX_INPUT_CHARACTERS:
-                item, cut = self._cut(item, limits.MAX_INPUT_CHARACTERS), True
-            _check_characters(item)
-            ids = self.tokenizer.encode(item)
-            if options.add_special_tokens and not chat:
-                frame = languages.in_language(
-                    spec.source_frame, spec.languages, options.source_lang
-                )
-                if spec.kind == "bytes" and ids[-1:] == frame.after:  # ByT5 never ends twice
-                    ids = ids[:-1]
-            ids = self._tagged(ids, options, required=True)
-        else:
-            ends = as_list(options.eos_token_id)
-            ids = unpadded(token_ids(item), mask, options.pad_token_id, ends)
-            ids = self._tagged(ids, options, required=False)
-        limit, framing = self._input_limit(options), len(frame.before) + len(frame.after)
-        if len(ids) + framing > limit:
-            if not options.truncate or limit <= framing:
+    def _input(self, item: Any, mask: Any, options: Options, prefix_size: int) -> Prompt:
+        builder, limit = PromptBuilder(self.tokenizer, options), self._input_limit(options)
+        if not options.truncate:
+            prompt = builder.build(item, mask, fit=None)
+            if prompt.size > limit:
                 raise InputError(
-                    f"The input has {len(ids) + framing:,} tokens, over the limit of {limit:,} "
+                    f"The input has {prompt.size:,} tokens, over the limit of {limit:,} "
                     "(max_input_tokens). Shorten it, or pass truncate=True."
                 )
-            ids, cut = self._cut(ids, limit - framing), True
-        return [*frame.before, *ids, *frame.after], cut
+            return prompt
+        fit, is_firm = self._size_leaving_room(options, prefix_size)
+        prompt = builder.build(item, mask, min(fit, limit))
+        most = min(fit, limit) if is_firm else limit
+        if prompt.size > most:
+            raise InputError(
+                f"The input has {prompt.size:,} tokens and cannot be cut to the {max(most, 0):,} "
+                "that fit: truncation keeps the template, a chat's system messages and newest "
+                "turn, and the room to answer. Shorten those, or lower max_new_tokens."
+            )
+        return prompt
 
-    def _tagged(self, ids: list[int], options: Options, required: bool) -> list[int]:
-        """Marian's target language is a tag before the source."""
-        known = self._languages
-        if known is None or known.target_goes != "source_tag":
-            return ids
-        has_tag = bool(ids) and ids[0] in known.ids.values()
-        if options.target_lang is not None:
-            return [languages.language_id(known, options.target_lang), *ids[has_tag:]]
-        if required and not has_tag and len(known.ids) > 1:
-            raise languages.needs_target(known)
-        return ids
+    def _size_leaving_room(self, options: Options, prefix_size: int) -> tuple[int, bool]:
+        """The longest input that leaves room to answer, and whether anyone asked for that room."""
+        table = self.network.target_positions
+        if self.network.has_encoder or table is None:
+            return self._input_limit(options), False
+        total = table + 1  # the last token is never read, so it needs no position
+        if options.max_new_tokens is None:
+            total = min(total, options.max_length or total)
+        total -= prefix_size
+        if options.max_new_tokens is not None and options.max_new_tokens < total:
+            return total - options.max_new_tokens, True
+        usual = min(limits.DEFAULT_NEW_TOKENS, total // 4)
+        return total - max(usual, options.min_new_tokens or 1), False
 
-    def _cut(self, sequence: Any, size: int) -> Any:
-        return sequence[-size:] if self.tokenizer.spec.truncate_left else sequence[:size]
+    def _count_unknown(self, request: Request, unknown: list[str]) -> None:
+        if unknown:
+            characters = request.unknown_characters + self.tokenizer.unknown_characters(unknown)
+            request.unknown_characters = "".join(dict.fromkeys(characters))
+            request.unknown_tokens += len(unknown)
+
+    def _target_ids(self, item: Any) -> tuple[list[int], list[str]]:
+        """The ids of text that the decoder reads, and the stretches that they fail to spell."""
+        if not isinstance(item, str):
+            return token_ids(item), []
+        check_characters(item)
+        ids = self.tokenizer.encode(item, as_target=True)
+        return ids, self.tokenizer.codec.unknown(item, ids, as_target=True)
 
     def _input_limit(self, options: Options) -> int:
         network = self.network
@@ -183,16 +206,13 @@ class BundleReader:
             raise OptionError(f"max_input_tokens can be at most {most:,} for this model.")
         return options.max_input_tokens or table or limits.DEFAULT_INPUT_TOKENS
 
-    def _prefix(self, options: Options) -> list[int]:
-        prefix = options.target_prefix
-        if isinstance(prefix, str):
-            _check_characters(prefix)
-            prefix = self.tokenizer.encode(prefix, as_target=True)
+    def _prefix(self, options: Options) -> tuple[list[int], list[str]]:
+        prefix, unknown = self._target_ids(options.target_prefix or [])
         if not prefix:
-            return []
+            return [], unknown
         self._check_ids(prefix, self.network.vocab_size, "target_prefix")
         forced = as_list(options.forced_bos_token_id) if self.network.has_encoder else []
-        return prefix if prefix[:1] == forced else forced + prefix
+        return prefix if prefix[:1] == forced else forced + prefix, unknown
 
     def _max_length(self, start: int, options: Options) -> tuple[int, bool]:
         """The length at which decoding ends, and whether anyone asked for that length."""
@@ -217,17 +237,10 @@ class BundleReader:
     def _check_ids(self, ids: Sequence[int], size: int, what: str) -> None:
         if ids and not (min(ids) >= 0 and max(ids) < size):
             token = next(token for token in ids if not 0 <= token < size)
-            piece = self.tokenizer.codec.piece(token) if 0 <= token < 1 << 31 else None
+            is_named = self.tokenizer.spec.kind != "none" and 0 <= token < 1 << 31
+            piece = self.tokenizer.codec.piece(token) if is_named else None
             cause = f" The tokenizer has {piece!r}, but the embeddings were not resized for it."
             raise InputError(
                 f"{what} has token id {token}, outside the model's {size:,} tokens."
                 + (cause if piece else "")
             )
-
-
-def _check_characters(text: str) -> None:
-    if len(text) > limits.MAX_INPUT_CHARACTERS:
-        raise InputError(
-            f"The text has {len(text):,} characters, over the limit of "
-            f"{limits.MAX_INPUT_CHARACTERS:,}. Shorten it, or pass truncate=True."
-        )

@@ -52,6 +52,9 @@ class Request:
     truncated: bool = False
     limit_was_chosen: bool = True  # by the caller or the checkpoint, so reaching it is no surprise
     continues_text: bool = False  # the output carries on the input's sentence
+    source_is_readable: bool = True  # by the decoder, whose vocabulary may be smaller
+    unknown_tokens: int = 0
+    unknown_characters: str = ""
     is_scored: bool = True  # otherwise only its text is wanted
     members: list[Request] = field(default_factory=list)  # an ensemble's, one for each model
 
@@ -62,7 +65,8 @@ class Request:
     @cached_property
     def copier(self) -> Copier:
         may_repeat = not self.options.no_repeat_ngram_size
-        return Copier(self.source or self.prompt, len(self.prompt) if may_repeat else None)
+        source = self.source if self.source_is_readable else []
+        return Copier(source or self.prompt, len(self.prompt) if may_repeat else None)
 
     @cached_property
     def best_suffices(self) -> bool:

@@ -1,3 +1,5 @@
+import gc
+import random
 from functools import cache
 
 import pytest
@@ -8,9 +10,15 @@ from hypothesis import HealthCheck, settings
 from convert.pipeline import convert
 from convert.precision import choose
 from convert.settings import Settings
+from runtime.decoding.planner import Planner
 from tests.support import models
+from tests.support.hub import OfflineHub
 from tests.support.subject import Subject
 
+# So that tiny models get the draft model and the shortlist, as every real one does.
+choose.LARGE_HEAD = 0
+
+gc.freeze()  # or the collection in each parity check walks all of torch's objects
 torch.set_num_threads(1)
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -43,18 +51,18 @@ def tiny(tmp_path_factory):
     return make
 
 
-@pytest.fixture(scope="session")
-def with_shortcuts(tmp_path_factory):
-    """with_shortcuts(kind, **settings): a tiny model with a real one's draft and shortlists."""
+@pytest.fixture
+def speculating(monkeypatch):
+    """Propose tokens at random depths. On a tiny model, timings would soon turn that off."""
+    rng = random.Random(0)
+    monkeypatch.setattr(Planner, "steps", lambda _: rng.choice([0, 1, 4, 9]))
+    monkeypatch.setattr(Planner, "copied_steps", lambda *most: min(rng.choice([0, 3]), most[-1]))
+    monkeypatch.setattr(Planner, "record_guesses", lambda *_: None)
 
-    @cache
-    def make(kind, **chosen):
-        folder = tmp_path_factory.mktemp("shortcuts") / kind
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(choose, "LARGE_HEAD", 0)
-            return Subject.converted(*models.build(kind, folder), folder, **chosen)
 
-    return make
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    return OfflineHub(tmp_path / "hub", monkeypatch)
 
 
 @pytest.fixture

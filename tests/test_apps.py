@@ -30,6 +30,8 @@ from runtime.loading import load_unverified
 from tests.support.emulated_gpu import EmulatedGpu, load_on
 from tests.support.files import copy_of
 
+pytestmark = pytest.mark.usefixtures("speculating")
+
 ENDLESS = {"min_new_tokens": 60_000, "max_new_tokens": 60_000}
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 
-import peft
 import pytest
 import sentencepiece
 import torch
@@ -13,7 +12,7 @@ import runtime
 from convert.errors import CheckpointError, UnsupportedError
 from convert.pipeline import convert
 from tests.support import eager, models, tokenizers
-from tests.support.files import edit_json
+from tests.support.files import copy_of, edit_json
 from tests.support.subject import Subject
 from tests.support.tokenizers import CHINESE
 
@@ -158,37 +157,7 @@ def test_added_tokens_and_a_model_resized_past_its_tokenizer(build, kind):
     (best,) = subject.model.search("the <city> road", max_new_tokens=8)
     assert best.token_ids == eager.tokens(model, ids, max_new_tokens=8)
     (unknown,) = subject.model.search("a", max_new_tokens=1, forced_eos_token_id=447)
-    assert (unknown.token_ids, unknown.text) == ([447], "")
-
-
-@pytest.mark.parametrize(
-    ("kind", "lora"),
-    [
-        ("t5", {"target_modules": ["q", "v"]}),
-        ("qwen3", {"target_modules": ["q_proj", "lm_head"], "use_rslora": True}),
-        ("llama", {"target_modules": ["o_proj"], "use_dora": True, "modules_to_save": ["lm_head"]}),
-        ("gpt2", {"target_modules": ["c_attn"], "fan_in_fan_out": True}),
-    ],
-)
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_an_adapter_folder_equals_the_adapted_model(build, tmp_path, kind, lora):
-    model, tokenizer, base = build(kind)
-    model.save_pretrained(base)
-    ids = [5, 9, 33, 7]
-    before = eager.log_probs(model, ids, ids)
-    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=8, **lora))
-    models.randomise(adapted, seed=1)  # only the adapter's weights are trainable
-    adapted.save_pretrained(tmp_path / "adapter")
-    edit_json(tmp_path / "adapter/adapter_config.json", base_model_name_or_path=str(base))
-    subject = Subject.converted(model, tokenizer, tmp_path / "adapter", save=False)
-    subject.assert_matches([ids], max_new_tokens=8)
-    assert subject.model.score(ids, ids) != pytest.approx(before, abs=0.05)
-
-    tensors = load_file(tmp_path / "adapter/adapter_model.safetensors")
-    del tensors[next(name for name in tensors if "lora_B" in name)]
-    save_file(tensors, tmp_path / "adapter/adapter_model.safetensors")
-    with pytest.raises(CheckpointError, match="lora_B"):
-        convert("auto", tmp_path / "adapter", tmp_path / "out")
+    assert (unknown.token_ids, unknown.text) == ([447], "\ufffd")
 
 
 def test_a_prompt_that_spells_out_its_special_tokens(tiny):
@@ -245,9 +214,115 @@ def test_json_files_saved_by_windows(build):
 def test_an_unsupported_checkpoint_default_is_refused_by_name(build, tmp_path):
     model, _, folder = build("t5")
     model.save_pretrained(folder)
-    edit_json(folder / "generation_config.json", typical_p=0.5)
+    edit_json(folder / "generation_config.json", typical_p=0.5, do_sample=True)
     with pytest.raises(UnsupportedError, match="typical_p"):
         convert("t5", folder, tmp_path / "out")
+
+
+def test_an_unsupported_sampling_default_is_refused_only_when_sampling(build):
+    model, tokenizer, folder = build("t5")
+    model.save_pretrained(folder)
+    edit_json(folder / "generation_config.json", typical_p=0.5, do_sample=False)
+    subject = Subject.converted(model, tokenizer, folder, save=False)
+    subject.assert_matches([subject.ids(6)], max_new_tokens=4)
+    with pytest.raises(runtime.OptionError, match="typical_p=None"):
+        subject.model.generate("a", do_sample=True)
+    assert subject.model.search("a", do_sample=True, typical_p=None, max_new_tokens=4)
+
+
+def test_defaults_that_only_choose_how_transformers_computes(build):
+    model, tokenizer, folder = build("llama")
+    model.save_pretrained(folder)
+    settings = {"use_cache": False, "cache_implementation": "static", "prompt_lookup_num_tokens": 3}
+    edit_json(folder / "generation_config.json", **settings)
+    edit_json(folder / "config.json", use_cache=False, return_dict=False)
+    subject = Subject.converted(model, tokenizer, folder, save=False)
+    subject.assert_matches([subject.ids(6)], max_new_tokens=4)
+
+
+def test_linear_rope_reaches_its_scaled_length(build):
+    subject = Subject.converted(*build("llama-linear", max_position_embeddings=64))
+    subject.assert_matches([subject.ids(240)], max_new_tokens=8)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rename"),
+    [
+        ("t5", "_orig_mod.{}".format),
+        ("t5", "model.{}".format),
+        ("bart", "module.model.{}".format),
+        ("llama", "model.{}".format),
+        ("qwen3", "_orig_mod.{}".format),
+        (
+            "gpt2",
+            lambda name: "module." + name.replace(".attn.", "._checkpoint_wrapped_module.attn."),
+        ),
+    ],
+)
+def test_weight_names_under_a_training_wrapper(build, kind, rename):
+    model, tokenizer, folder = build(kind)
+    model.save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    save_file({rename(name): x for name, x in tensors.items()}, folder / "model.safetensors")
+    subject = Subject.converted(model, tokenizer, folder, save=False)
+    subject.assert_matches([subject.ids(6)], max_new_tokens=6)
+
+
+def with_extra_weights(build, kind, extra):
+    model, tokenizer, folder = build(kind)
+    model.save_pretrained(folder)
+    save_file(load_file(folder / "model.safetensors") | extra, folder / "model.safetensors")
+    return Subject.converted(model, tokenizer, folder, save=False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "named"),
+    [
+        ("llama", "model.layers.1.self_attn.q_proj.bias", "no place for"),
+        ("llama", "model.layers.2.mlp.up_proj.weight", "no place for"),
+        ("t5", "encoder.prompt.weight", "no place for"),
+        ("bart", "classification_head.dense.weight", "classifier"),
+        ("llama", "score.weight", "classifier"),
+        ("llama", "model.layers.0.self_attn.q_proj.lora_A.default.weight", "unmerged LoRA"),
+    ],
+)
+def test_a_weight_that_nothing_reads_is_named(build, kind, name, named):
+    with pytest.raises(runtime.TercetError, match=f"{named}.*{name}"):
+        with_extra_weights(build, kind, {name: torch.ones(32)})
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        ("llama", "model.layers.1.self_attn.q_proj.bias", 0),
+        ("llama", "model.layers.0.self_attn.rotary_emb.inv_freq", 1),
+        ("gpt2", "transformer.h.0.attn.masked_bias", 1),
+        ("gpt2", "v_head.summary.weight", 1),
+        ("t5", "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight", 1),
+        ("bart", "model.encoder.version", 1),
+    ],
+)
+def test_a_weight_that_is_known_to_be_harmless_is_left_out(build, kind, name, value):
+    subject = with_extra_weights(build, kind, {name: torch.full((32,), float(value))})
+    subject.assert_matches([subject.ids(6)], max_new_tokens=4)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"],
+)
+def test_any_file_that_is_a_git_lfs_pointer_is_named(tiny, tmp_path, name):
+    folder = copy_of(tiny("t5").source, tmp_path)
+    (folder / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n")
+    with pytest.raises(CheckpointError, match=f"{name} is a Git LFS pointer"):
+        convert("t5", folder, tmp_path / "out")
+
+
+def test_a_trainers_folder_points_to_its_latest_checkpoint(tiny, tmp_path):
+    for step in (500, 1500, 1000):
+        tiny("t5").eager.config.save_pretrained(tmp_path / f"run/checkpoint-{step}")
+    with pytest.raises(CheckpointError, match=r"checkpoint-1500\?"):
+        convert("t5", tmp_path / "run", tmp_path / "out")
 
 
 def test_a_t5_that_states_no_start_token_starts_from_padding(build):

@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 import time
+import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,13 +41,18 @@ def test_convert_shows_its_stages_and_ends_with_working_python(tiny, tmp_path, m
     assert tercet("parity", "models/t5-onnx").status == 0
 
 
-def test_a_bundle_is_movable_and_names_no_absolute_path(tiny, tmp_path):
-    subject = tiny("bart", layout="standard")
+@pytest.mark.parametrize("settings", [{}, {"layout": "standard"}, {"format": "torchscript"}])
+def test_a_bundle_is_movable_and_names_no_absolute_path(tiny, tmp_path, settings):
+    subject = tiny("bart", **settings)
     moved = copy_of(subject.bundle, tmp_path / "elsewhere with spaces é")
     assert runtime.generate(moved, "a", max_new_tokens=5) == subject.model.generate(
         "a", max_new_tokens=5
     )
-    assert not any(str(subject.source.parent).encode() in data for data in contents(moved).values())
+    files = list(contents(moved).values())
+    for archive in map(zipfile.ZipFile, moved.glob("*.pt")):
+        files += map(archive.read, archive.namelist())
+    for path in (subject.source.parent, Path(pipeline.__file__).parent, sys.prefix):
+        assert not any(str(path).encode() in data for data in files)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +169,7 @@ def remove(folder, *patterns):
         (shutil.rmtree, "does not exist"),
         (lambda x: remove(x, "config.json"), "no config.json"),
         (lambda x: remove(x, "model.safetensors"), "no weights"),
-        (lambda x: remove(x, "tokenizer*", "spiece.model"), "no tokenizer"),
+        (lambda x: remove(x, "tokenizer.json", "spiece.model"), "no tokenizer vocabulary"),
         (lambda x: truncate(x / "model.safetensors"), "may be truncated"),
         (lambda x: truncate(x / "config.json"), "config.json"),
         (lambda x: truncate(x / "tokenizer.json"), "the tokenizer"),
@@ -215,10 +222,10 @@ def test_inspect_describes_a_bundle(tiny):
         facts["source"]["sha256"]
         == hashlib.sha256((subject.source / "model.safetensors").read_bytes()).hexdigest()
     )
-    assert list(facts["graphs"]["cpu"]) == ["encoder", "decoder_init", "decoder_with_past"]
+    assert list(facts["graphs"]["cpu"]) == ["encoder", "decoder_init", "decoder_with_past", "draft"]
     assert (facts["precision"], facts["parity"]["passed"], facts["devices"]["cpu"]) == (
         "fp32",
         True,
         "usable",
     )
-    assert "passed 7 checks" in tercet("inspect", subject.bundle).out
+    assert "passed 9 checks" in tercet("inspect", subject.bundle).out

@@ -12,21 +12,19 @@ from runtime.decoding import drafting
 from runtime.decoding.copying import LONGEST_MATCH, Copier
 from runtime.decoding.planner import Guesses, Planner
 from tests.support.files import copy_of, tercet
+from tests.support.subject import Subject
 from tests.test_decoding import draw_filters, likely_tokens
 
 
 @pytest.fixture(scope="module", params=["t5-v1.1", "bart", "qwen2", "llama-yarn"])
-def subject(request, with_shortcuts):
-    return with_shortcuts(request.param)
+def subject(request, tiny):
+    return tiny(request.param)
 
 
 @pytest.fixture
-def exact_steps(monkeypatch):
-    """Draft at random depths, whether or not it pays, and count the exact model's steps."""
-    rng, steps, step = random.Random(0), [], FastBatch.step
-    monkeypatch.setattr(Planner, "steps", lambda _: rng.choice([0, 1, 4, 9]))
-    monkeypatch.setattr(Planner, "copied_steps", lambda *most: min(rng.choice([0, 3]), most[-1]))
-    monkeypatch.setattr(Planner, "record_guesses", lambda *_: None)
+def exact_steps(speculating, monkeypatch):
+    """Counts the exact model's steps."""
+    steps, step = [], FastBatch.step
     monkeypatch.setattr(FastBatch, "step", lambda *arguments: steps.append(1) or step(*arguments))
     return steps
 
@@ -67,9 +65,33 @@ def test_a_ruined_draft_changes_nothing_but_fails_parity(subject, exact_steps, t
     subject.assert_matches(
         [subject.ids(5)], load_unverified(Bundle.open(bundle), "cpu"), max_new_tokens=30
     )
-    assert tercet("parity", bundle, "--source", subject.source).status == 1
+    outcome = tercet("parity", bundle, "--source", subject.source)
+    assert (outcome.status, "error: The draft graph differs" in outcome.err) == (1, True)
     with pytest.raises(runtime.BundleError, match="altered"):
         runtime.load(bundle)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"do_sample": True, "seed": 1}])
+def test_proposals_stop_at_the_last_position(build, speculating, monkeypatch, options):
+    monkeypatch.setattr(drafting, "_DOUBT", 3)  # so that most steps have alternates
+    subject = Subject.converted(*build("gpt2", n_positions=32))
+    options = options | {"eos_token_id": None, "max_length": 33}
+    for length in range(20, 32):
+        best, *_ = subject.model.search(subject.ids(length), **options)
+        assert length + len(best.token_ids) == 33
+
+
+def test_prompt_lookup_proposes_no_token_that_the_decoder_lacks(build, monkeypatch):
+    monkeypatch.setattr(Planner, "steps", lambda _: 0)
+    monkeypatch.setattr(Planner, "copied_steps", lambda *most: min(5, most[-1]))
+    sizes = {
+        "share_encoder_decoder_embeddings": False,
+        "vocab_size": 400,
+        "decoder_vocab_size": 230,
+    }
+    subject = Subject.converted(*build("marian", **sizes))
+    others = [token for token in range(230) if token != 7]
+    subject.assert_matches([[7, 7, 399, 398, 2]], max_new_tokens=8, suppress_tokens=others)
 
 
 def planned_after(plain, draft, extra, right):
@@ -184,8 +206,8 @@ def test_copying_is_chosen_while_it_is_right():
 
 
 @pytest.mark.parametrize("beams", [1, 3])
-def test_an_output_that_repeats_its_prompt_is_copied(with_shortcuts, monkeypatch, beams):
-    subject, seen = with_shortcuts("qwen2"), []
+def test_an_output_that_repeats_its_prompt_is_copied(tiny, monkeypatch, beams):
+    subject, seen = tiny("qwen2"), []
     monkeypatch.setattr(Planner, "steps", lambda _: 0)
     monkeypatch.setattr(Planner, "copied_steps", lambda *most: min(5, most[-1]))
     monkeypatch.setattr(Planner, "record_guesses", lambda *arguments: seen.extend(arguments[-1]))

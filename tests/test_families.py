@@ -9,10 +9,13 @@ from safetensors.torch import load_file, save_file
 from convert.errors import CheckpointError, UnsupportedError
 from convert.families import FAMILY_OF
 from convert.pipeline import convert
+from convert.precision import choose
+from runtime.backends.fast_batch import _PROMPT_CHUNK
 from tests.support import eager, models, tokenizers
 from tests.support.files import edit_json
 from tests.support.subject import Subject
 
+pytestmark = pytest.mark.usefixtures("speculating")
 every_kind = pytest.mark.parametrize("kind", models.KINDS)
 
 
@@ -48,7 +51,9 @@ def test_text_in_and_out_matches_transformers(tiny, kind):
     new = eager.tokens(subject.eager, ids, max_new_tokens=12)
     (best,) = subject.model.search(text, max_new_tokens=12)
     assert best.token_ids == new
-    assert best.text.strip() == subject.tokenizer.decode(new, skip_special_tokens=True).strip()
+    for skips in (True, False):
+        found = subject.model.generate(text, max_new_tokens=12, skip_special_tokens=skips)
+        assert found.strip() == subject.tokenizer.decode(new, skip_special_tokens=skips).strip()
     assert "".join(subject.model.stream(text, max_new_tokens=12)) == best.text
 
 
@@ -63,9 +68,18 @@ def test_batch_mates_do_not_change_an_output(tiny, kind):
     assert beside.score == pytest.approx(alone.score, abs=1e-3)
 
 
-def test_a_prompt_longer_than_one_chunk(tiny):
-    subject = tiny("llama")
-    subject.assert_matches([subject.ids(560), subject.ids(2)], max_new_tokens=8, num_beams=2)
+@every_kind
+def test_tiny_models_have_the_speed_paths_of_real_ones(tiny, kind):
+    graphs = tiny(kind).model.bundle.manifest.graphs["cpu"]
+    assert "draft" in graphs
+    assert "proposed tokens" in [check.what for check in tiny(kind).report.checks]
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_a_prompt_longer_than_one_chunk(build, kind):
+    subject = Subject.converted(*build(kind, max_position_embeddings=4096))
+    inputs = [subject.ids(2 * _PROMPT_CHUNK + 5), subject.ids(2)]
+    subject.assert_matches(inputs, max_new_tokens=8, num_beams=2)
 
 
 @pytest.mark.parametrize("kind", ["t5", "gpt2"])
@@ -132,7 +146,8 @@ def test_marian_with_separate_vocabularies(build):
     want = eager.log_probs(model, expected["input_ids"], expected["labels"])
     assert found == pytest.approx(want, abs=1e-4)
     known = [token for token in best.token_ids if token in tokenizer.decoder]
-    assert best.text == tokenizer.decode(known, skip_special_tokens=True)
+    text = subject.model.generate(subject.ids(6), max_new_tokens=8, skip_special_tokens=True)
+    assert text == tokenizer.decode(known, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize(
@@ -174,8 +189,9 @@ def test_a_feature_that_the_network_lacks_is_refused_by_name(build, tmp_path, ki
         convert("auto", folder, tmp_path / "out")
 
 
-def test_weights_are_stored_once(tiny):
-    subject = tiny("bart")
+def test_weights_are_stored_once(build, monkeypatch):
+    monkeypatch.setattr(choose, "LARGE_HEAD", 1 << 60)  # no draft model, which has its own
+    subject = Subject.converted(*build("bart"))
     manifest = json.loads((subject.bundle / "tercet.json").read_text())
     parameters = sum(tensor.numel() for tensor in subject.eager.parameters())
     assert manifest["files"]["weights.bin"]["size"] < 1.05 * 4 * parameters

@@ -174,8 +174,8 @@ def test_the_traced_route_has_one_format(tmp_path):
 
 
 @pytest.mark.parametrize("mask", [[1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [1, 0, 1, 0, 1], [1]])
-def test_the_fast_step_runs_by_its_documented_inputs_with_any_source_mask(with_shortcuts, mask):
-    subject = with_shortcuts("t5-v1.1")
+def test_the_fast_step_runs_by_its_documented_inputs_with_any_source_mask(tiny, mask):
+    subject = tiny("t5-v1.1")
     ids, mask = np.array([subject.ids(len(mask))]), np.array([mask])
     encoder, init, step = (
         onnxruntime.InferenceSession(subject.bundle / f"{name}.onnx")

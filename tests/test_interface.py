@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -17,11 +18,13 @@ from runtime import limits
 from runtime.backends.cores import cpu_quota
 from runtime.bundle import Bundle
 from runtime.commands.flags import _FLAGS
-from runtime.decoding.options import OPTION_NAMES
+from runtime.decoding.options import OPTION_NAMES, Options
 from runtime.text.streaming import TextStream
 from runtime.text.tokenizer import Tokenizer
 from tests.support import eager
 from tests.support.files import copy_of, edit_json, tercet
+
+pytestmark = pytest.mark.usefixtures("speculating")
 
 SHORT = {"max_new_tokens": 6}
 
@@ -107,6 +110,15 @@ def test_a_bad_option_is_named(tiny, options, named):
         tiny("t5").model.generate("a", **options)
 
 
+def test_use_cache_and_generation_config_are_taken_as_transformers_takes_them(tiny):
+    subject = tiny("bart")
+    config = transformers.GenerationConfig(num_beams=3, max_new_tokens=9, no_repeat_ngram_size=2)
+    for more in ({}, {"max_new_tokens": 4}, {"use_cache": False}):
+        subject.assert_matches([subject.ids(6)], generation_config=config, **more)
+    with pytest.raises(runtime.OptionError, match="GenerationConfig"):
+        subject.model.generate("a", generation_config="greedy")
+
+
 def test_an_option_with_no_effect_is_pointed_out(tiny):
     with pytest.warns(runtime.TercetWarning, match="temperature will have no effect"):
         tiny("t5").model.generate("a", temperature=0.5, **SHORT)
@@ -177,15 +189,18 @@ def test_streamed_pieces_add_up_to_the_text(tiny, kind, data):
     )
     anything = st.integers(0, subject.eager.config.vocab_size + 2).map(lambda token: [token])
     ids = [token for part in data.draw(st.lists(words | anything, max_size=20)) for token in part]
-    stream = TextStream(tokenizer, [])
-    assert "".join([*map(stream.push, ids), stream.finish()]) == tokenizer.decode(ids)
+    options = Options(skip_special_tokens=data.draw(st.sampled_from([None, True, False])))
+    stream = TextStream(tokenizer, [], options)
+    pieces = [*map(stream.push, ids), stream.finish()]
+    assert "".join(pieces) == tokenizer.decode(ids, options=options)
 
 
 @pytest.mark.parametrize("kind", ["byt5", "llama", "gpt2"])
 def test_a_character_of_several_tokens_streams_whole(tiny, kind):
     model, text = tiny(kind).model, "go 怎么登上火星 🙂 now"
     assert len(model.reader.tokenizer.encode("火")) >= 3
-    pieces = list(model.stream("a", target_prefix=text, max_new_tokens=1, forced_eos_token_id=2))
+    end = tiny(kind).tokenizer.eos_token_id
+    pieces = list(model.stream("a", target_prefix=text, max_new_tokens=1, forced_eos_token_id=end))
     assert "".join(pieces).strip() == text
     assert len(pieces) > 3
 

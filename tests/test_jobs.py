@@ -10,7 +10,8 @@ import time
 
 import pytest
 
-from runtime.jobs import formats, output
+from runtime.jobs import output
+from runtime.jobs.formats import lines as text_lines
 from tests.support.files import tercet
 
 TEXTS = ["The ferry, at seven", 'She said "no"; he left', "火星 café", "Prices rose"]
@@ -106,10 +107,11 @@ def test_csv_keeps_its_other_columns(job, expected, dialect, before, encoding):
         io.StringIO(written, newline=""), delimiter=dialect.get("delimiter", ",")
     )
     assert outcome.status == 0
-    assert header[3:] == ["output", "output_finish_reason", "output_truncated", "output_error"]
+    added = ("", "_finish_reason", "_truncated", "_error", "_unknown_tokens")
+    assert header[3:] == [f"output{suffix}" for suffix in added]
     assert [row[:3] for row in found] == rows
     assert [row[3].removeprefix("'") for row in found] == [*expected, ""]
-    assert found[0][4:] == ["length", "false", ""]
+    assert found[0][4:] == ["length", "false", "", "0"]
 
 
 def test_a_models_text_is_never_a_spreadsheet_formula(tiny, job):
@@ -141,6 +143,59 @@ def test_jsonl_keeps_its_other_values_and_marks_bad_records(job, expected):
     assert rows[3]["id"] == 4
 
 
+def test_each_jsonl_row_keeps_its_keys_and_fails_alone(job, expected):
+    rows = [
+        {"id": 1},
+        {"id": 2, "text": TEXTS[0], "price": float("nan"), "more": {"a": [float("-inf"), "}"]}},
+        {"id": 3, "text": float("nan")},
+        {"id": 4, "text": TEXTS[3], "cut emoji": "\ud83d"},
+        {"id": 5, "text": "\ud83d"},
+        {"id": 6, "text": TEXTS[0], "output": "mine"},
+    ]
+    outcome, written = job("in.jsonl", "\n".join(map(json.dumps, rows)))
+    found = [json.loads(line) for line in written.splitlines()]
+    assert outcome.status == 1
+    for row, result in zip(rows, found, strict=True):
+        assert json.dumps({key: result[key] for key in row}) == json.dumps(row)
+    assert [x["output"] for x in found] == [None, expected[0], None, expected[3], None, "mine"]
+    assert [x["id"] for x in found if x["output_error"]] == [1, 5, 6]
+
+
+def test_rows_count_unknown_tokens_and_one_warning_names_the_characters(job):
+    texts = ["the road", "Wałęsa", *["北 the"] * 600]
+    outcome, written = job("in.jsonl", "\n".join(map(json.dumps, texts)))
+    counts = [json.loads(line)["output_unknown_tokens"] for line in written.splitlines()]
+    assert (outcome.status, counts[:3]) == (0, [0, 1, 1])
+    assert outcome.err.count("warning:") == 1
+    assert "'ł', 'ę', '北'" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("in.txt", "The ferry\r\n\r\nPrices\r\n".encode("utf-16"), ("--encoding", "utf-16")),
+        ("in.jsonl", b'{"text": "The ferry", "output": NaN}\n{"text": "Prices"}', ()),
+        ("in.csv", b"id;body\n1;The ferry\n2;Prices\n", ("--field", "body")),
+    ],
+)
+def test_samples_and_bench_read_files_as_jobs_do(tiny, tmp_path, name, content, flags):
+    subject = tiny("llama", precision="fp16")
+    (tmp_path / name).write_bytes(content)
+    gate = ("--min-agreement", 0, "--json")
+    outcome = tercet("parity", subject.bundle, "--samples", tmp_path / name, *gate, *flags)
+    assert [x["input"] for x in json.loads(outcome.out)["samples"]] == ["The ferry", "Prices"]
+    assert tercet("bench", subject.bundle, "--input", tmp_path / name, *SHORT, *flags).status == 0
+
+
+def test_samples_may_be_chats_or_ids_and_a_bad_one_is_named(tiny, tmp_path):
+    rows = [{"text": [{"role": "user", "content": "Hello"}]}, {"text": [5, 6, 7]}]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    command = ("parity", tiny("llama").bundle, "--samples", tmp_path / "in.jsonl")
+    assert tercet(*command).status == 0
+    (tmp_path / "in.jsonl").write_text('{"text": "a"}\n{broken')
+    assert "in.jsonl, line 2" in tercet(*command).err
+
+
 def test_rows_say_when_they_were_truncated_and_can_hold_several_outputs(job):
     _, written = job(
         "in.jsonl",
@@ -162,7 +217,7 @@ def test_rows_say_when_they_were_truncated_and_can_hold_several_outputs(job):
 
 
 def test_a_huge_or_undecodable_line_fails_alone(job, expected, monkeypatch):
-    monkeypatch.setattr(formats, "_LONGEST_LINE", 100)
+    monkeypatch.setattr(text_lines, "_LONGEST_LINE", 100)
     lines = [b"x" * 101, b"y" * 950, "café".encode("cp1252"), TEXTS[0].encode()]
     outcome, written = job("in.txt", b"\r\n".join(lines))
     assert outcome.status == 1
@@ -182,7 +237,9 @@ def test_a_huge_or_undecodable_line_fails_alone(job, expected, monkeypatch):
         ("in.csv", "My title\n\nid,text\n1,a\n", (), "My title"),
         ("in.csv", "text,output\na,b\n", (), "--output-field"),
         ("in.csv", 'id,text\n1,"a\n2,b\n', (), "Line 2 opens a quote"),
-        ("in.jsonl", '{"prompt": "a"}', (), "--field"),
+        ("in.jsonl", '{"prompt": "a"}\n{"prompt": "b"}', (), "--field"),
+        ("in.jsonl", '{"text": "a", "output": "b"}', (), "--output-field"),
+        ("in.txt", "version https://git-lfs.github.com/spec/v1\n", (), "git lfs pull"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_a_message_and_no_output(job, name, content, flags, named):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from convert import families, pipeline
-from convert.checkpoint.source import open_checkpoint
+from convert.checkpoint.opening import open_checkpoint
 from convert.emit.fused_ops import FusedOps
 from convert.emit.graph import MICROSOFT, Graph
 from convert.emit.integer_products import StoredChannels

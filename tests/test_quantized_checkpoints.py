@@ -7,10 +7,12 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import runtime
-from convert.checkpoint.source import open_checkpoint
+from convert.checkpoint.opening import open_checkpoint
+from convert.checkpoint.quantization_settings import read_quantization
 from convert.errors import CheckpointError, UnsupportedError
 from convert.parity.samples import Case
 from convert.parity.tensors import request_for
@@ -153,13 +155,38 @@ def test_an_all_zero_g_idx_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "named"), [({"bits": 3}, "not 3"), ({"checkpoint_format": "marlin"}, "marlin")]
+    ("changes", "named"),
+    [
+        ({"bits": 3}, "not 3"),
+        ({"checkpoint_format": "marlin"}, "marlin"),
+        ({"rotation": "hadamard"}, "rotation='hadamard'"),
+        ({"meta": {"rotation": "random"}}, "rotation='random'"),
+        ({"dynamic": {"+:.*mlp.*": {"adapter": {"rank": 8}}}}, "adapter="),
+        ({"act_bits": 8}, "act_bits"),
+        ({"data_type": "mx_fp"}, "data_type"),
+        ({"newly_invented": 2}, "newly_invented"),
+    ],
 )
 def test_other_packings_are_refused_by_name(tmp_path, changes, named):
     folder = copy_of(REAL / "gptq-v2-asym", tmp_path)
     requantize(folder, **changes)
     with pytest.raises(UnsupportedError, match=named):
         convert("auto", folder, tmp_path / "out")
+
+
+def test_a_setting_in_the_quantizers_own_file_counts_too(tmp_path):
+    folder = copy_of(REAL / "gptq-v2-asym", tmp_path)
+    edit_json(folder / "quantize_config.json", rotation=None, newly_invented=False, act_bits=16)
+    convert("auto", folder, tmp_path / "plain")
+    edit_json(folder / "quantize_config.json", rotation="hadamard")
+    with pytest.raises(UnsupportedError, match="rotation"):
+        convert("auto", folder, tmp_path / "out")
+
+
+@pytest.mark.parametrize("made", [transformers.GPTQConfig(4), transformers.AwqConfig()])
+def test_every_setting_that_transformers_writes_is_known(tmp_path, made):
+    config = {"quantization_config": json.loads(json.dumps(made.to_dict()))}
+    assert read_quantization(tmp_path, config).format == made.quant_method
 
 
 def test_a_4_bit_chat_call_samples_from_eager_modes_distribution(build):

@@ -21,8 +21,8 @@ from tests.test_decoding import draw_filters, likely_tokens
 
 
 @pytest.fixture(params=["t5-v1.1", "marian", "gpt2"])
-def subject(request, with_shortcuts):
-    subject = with_shortcuts(request.param)
+def subject(request, tiny):
+    subject = tiny(request.param)
     vars(subject).pop("model", None)  # a fresh one has no misses held against it
     return subject
 
@@ -120,9 +120,9 @@ def test_a_shortlist_that_proves_nothing_is_not_believed(subject, monkeypatch):
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 @pytest.mark.parametrize("kind", ["t5-v1.1", "marian", "llama-yarn"])
-def test_a_quantized_head_chooses_alike_by_every_route(with_shortcuts, runs, kind, precision):
+def test_a_quantized_head_chooses_alike_by_every_route(tiny, runs, kind, precision):
     """One row goes by a 4-bit copy of the head, and many by the head itself."""
-    subject = with_shortcuts(kind, precision=precision, min_agreement=0.3)
+    subject = tiny(kind, precision=precision, min_agreement=0.3)
     inputs, options = [subject.ids(6, seed) for seed in range(8)], {"max_new_tokens": 12}
     for asked in ([inputs], [[ids] for ids in inputs]):
         scored = [subject.model.search(part, **options) for part in asked]
@@ -164,10 +164,10 @@ def test_the_best_of_the_best_groups_are_the_best_of_all(tmp_path, vocab_size):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_running_ahead_changes_no_bit(with_shortcuts, monkeypatch, seed):
+def test_running_ahead_changes_no_bit(tiny, monkeypatch, seed):
     """Whatever filters make of its bets, and whichever of its steps must run again."""
     rng, kind = random.Random(seed), ["t5-v1.1", "qwen2"][seed % 2]
-    subject = with_shortcuts(kind, precision="int8", min_agreement=0.5)
+    subject = tiny(kind, precision="int8", min_agreement=0.5)
     vars(subject).pop("model", None)
     ids, ahead, advance = subject.ids(6, seed), [], _Binding.advance
     monkeypatch.setattr(_Binding, "advance", lambda *rest: ahead.append(1) or advance(*rest))

@@ -1,62 +1,22 @@
 """GPTQ and AWQ checkpoints, read without their libraries."""
 
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from convert.checkpoint.tensors import Stored, Tensors, read_json
+from convert.checkpoint.quantization_settings import Quantization
+from convert.checkpoint.tensors import Stored, Tensors
 from convert.errors import CheckpointError, UnsupportedError
 from convert.precision.blocks import BLOCK_SIZES, Blocks, block_size
 
-_SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+_PARTS = ("qweight", "qzeros", "scales", "g_idx")
 _AWQ_COLUMNS = {4: [0, 4, 1, 5, 2, 6, 3, 7], 8: [0, 2, 1, 3]}  # the field that holds each column
 _SAMPLED_LAYERS = 8
 
 
-@dataclass(frozen=True)
-class Quantization:
-    format: str  # "gptq", "gptq_v2" or "awq"
-    bits: int
-    group_size: int  # -1 for one group
-    act_order: bool
-    borrows: bool  # "gptq" stores zero - 1: was 1 taken from each field, or from the whole word?
-
-
-def read_quantization(folder: Path, config: dict[str, Any]) -> Quantization | None:
-    beside = next((folder / name for name in _SETTINGS_FILES if (folder / name).is_file()), None)
-    settings = config.get("quantization_config") or (read_json(beside) if beside else None)
-    if not settings:
-        return None
-    method = str(settings.get("quant_method") or ("awq" if "w_bit" in settings else "gptq")).lower()
-    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
-        method = "bitsandbytes"
-    if method not in ("gptq", "awq"):
-        raise UnsupportedError(
-            f"Tercet reads GPTQ and AWQ checkpoints, not {method}. Convert the unquantized model, "
-            "with --precision int4 or int8."
-        )
-    label = settings.get("checkpoint_format") or settings.get("format") or settings.get("version")
-    label = "marlin" if settings.get("is_marlin_format") else str(label or "").lower()
-    if label not in (("", "gptq", "gptq_v2") if method == "gptq" else ("", "gemm")):
-        raise UnsupportedError(f"Tercet lacks the {label!r} packing of {method.upper()} weights.")
-    bits = settings.get("bits", settings.get("w_bit"))
-    if bits not in (4, 8):
-        raise UnsupportedError(f"Tercet reads weights of 4 or 8 bits, not {bits}.")
-    return Quantization(
-        format=(label or "gptq") if method == "gptq" else "awq",
-        bits=int(bits),
-        group_size=settings.get("group_size", settings.get("q_group_size")) or -1,
-        act_order=bool(settings.get("desc_act")),
-        borrows="gptqmodel" in str((settings.get("meta") or {}).get("quantizer")).lower(),
-    )
-
-
 def with_quantized_layers(tensors: Tensors, settings: Quantization, transposed: bool) -> Tensors:
-    """Give each quantized layer a `.weight`, which is dequantized only when it is read."""
+    """Replace each layer's packed parts by a `.weight`, which is dequantized when it is read."""
     names = [name.removesuffix(".qweight") for name in tensors if name.endswith(".qweight")]
     if not names:
         raise CheckpointError(
@@ -64,7 +24,8 @@ def with_quantized_layers(tensors: Tensors, settings: Quantization, transposed: 
         )
     layers = {name: _Layer(name, tensors, settings) for name in names}
     _check_zero_points(list(layers.values()), settings)
-    found = dict(tensors)
+    packed = {f"{name}.{part}" for name in names for part in _PARTS}
+    found = {name: stored for name, stored in tensors.items() if name not in packed}
     for name, layer in layers.items():
         shape = (layer.inputs, layer.outputs) if transposed else (layer.outputs, layer.inputs)
         found[f"{name}.weight"] = Stored(shape, partial(layer.weight, transposed), layer.blocks)

@@ -1,35 +1,44 @@
 """A checkpoint: its config, decoding defaults, tokenizer and tensors."""
 
-import copy
+import re
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-from convert.checkpoint.hub import Location
-from convert.checkpoint.quantized import read_quantization, with_quantized_layers
+from convert.checkpoint import eager
+from convert.checkpoint.config import (
+    CONFIG_FILE,
+    auto_class,
+    model_class,
+    read_config,
+    read_generation_config,
+)
+from convert.checkpoint.hub import MODEL_FILES, Location
+from convert.checkpoint.quantization_settings import read_quantization
+from convert.checkpoint.quantized import with_quantized_layers
 from convert.checkpoint.tensors import Tensors, open_tensors, read_json, sha256_of, weight_files
-from convert.checkpoint.tokenizers import load_tokenizer
+from convert.checkpoint.tokenizers.loading import SourceTokenizer, load_tokenizer
+from convert.checkpoint.weight_names import refuse_other_models, refuse_unused, unwrapped_names
 from convert.errors import CheckpointError, UnsupportedError, reading
 from runtime.bundle import Precision
 from runtime.decoding.options import checkpoint_defaults
 from runtime.errors import OptionError
 
-Config = Any  # a transformers config
-
 
 class Checkpoint:
     def __init__(self, location: Location) -> None:
         self.location = location
-        self.folder = location.folder
-        if not (self.folder / "config.json").is_file():
-            inner = sorted(path.parent for path in self.folder.glob("*/config.json"))
-            hint = f" Did you mean {inner[-1]}?" if inner else ""
-            raise CheckpointError(f"{location.name} has no config.json.{hint}")
-        self.raw_config = read_json(self.folder / "config.json")
-        self.config = _parse_config(self.raw_config, self.folder / "config.json")
+        self.folder = location.folder  # of the config and the whole model's weights
+        self.base: Location | None = None  # of an adapter
+        self.named_tokenizer: Location | None = None  # by --tokenizer
+        self.notes: list[str] = []  # choices made for the user, which the report shows
+        if not (self.folder / CONFIG_FILE).is_file():
+            raise CheckpointError(f"{location.name} has no config.json.{_hint(location)}")
+        self.raw_config = read_json(self.folder / CONFIG_FILE)
+        self.config = read_config(self.folder)
         self.quantization = read_quantization(self.folder, self.raw_config)
 
     @property
@@ -38,12 +47,18 @@ class Checkpoint:
 
     @cached_property
     def files(self) -> list[Path]:
-        self.location.fetch_weights()
+        self.location.fetch(MODEL_FILES)
         return weight_files(self.folder)
 
     @cached_property
+    def names(self) -> dict[str, str]:
+        """The model's own name for each weight in the files."""
+        return unwrapped_names(self._stored, model_class(self.config).base_model_prefix)
+
+    @cached_property
     def tensors(self) -> Tensors:
-        tensors = open_tensors(self.files)
+        tensors = {name: self._stored[stored] for stored, name in self.names.items()}
+        refuse_other_models(tensors)
         if self.quantization is not None:
             return with_quantized_layers(tensors, self.quantization, self.model_type == "gpt2")
         if any(name.endswith(".qweight") for name in tensors):
@@ -64,21 +79,29 @@ class Checkpoint:
         return sha256_of(self.files)
 
     @cached_property
-    def tokenizer(self) -> Any:
-        return load_tokenizer(self.folder, self.config)
+    def tokenizer(self) -> SourceTokenizer | None:
+        folder = self.named_tokenizer.folder if self.named_tokenizer else self.find_tokenizer()
+        if folder is None:
+            self.notes.append(
+                "The checkpoint has no tokenizer, so the bundle takes and gives token ids. "
+                "If the model reads text, convert again with --tokenizer."
+            )
+            return None
+        found = load_tokenizer(folder, self.config)
+        self.notes += filter(None, [found.note])
+        return found
 
-    @cached_property
-    def generation_config(self) -> dict[str, Any]:
-        """As transformers finds it: in its own file or, in an old checkpoint, in config.json."""
-        path = self.settings_folder / "generation_config.json"
-        if path.is_file():
-            settings = read_json(path)
-        else:
-            with reading(self.folder / "config.json"):
-                made = transformers.GenerationConfig.from_model_config(
-                    copy.deepcopy(self.raw_config)
-                )
-            settings = made.to_dict()
+    def find_tokenizer(self) -> Path | None:
+        """A repository often keeps one tokenizer at its top, for the models in its subfolders."""
+        places = (self.location, replace(self.location, subfolder=None))
+        return next((place.folder for place in places if place.fetch_tokenizer()), None)
+
+    @property
+    def settings_folder(self) -> Path:
+        return self.folder
+
+    def decoding_defaults(self) -> dict[str, Any]:
+        settings = read_generation_config(self.settings_folder)
         if self.config.is_encoder_decoder and settings.get("decoder_start_token_id") is None:
             # Without these transformers cannot generate, though training knew the start token.
             known = (
@@ -87,70 +110,44 @@ class Checkpoint:
                 self.config.pad_token_id if self.model_type.endswith("t5") else None,
             )
             settings["decoder_start_token_id"] = next((t for t in known if t is not None), None)
-        return settings
-
-    @property
-    def settings_folder(self) -> Path:
-        return self.folder
-
-    def decoding_defaults(self) -> dict[str, Any]:
         try:
-            return checkpoint_defaults(self.generation_config)
+            return checkpoint_defaults(settings)
         except OptionError as error:
             raise UnsupportedError(
                 f"In the checkpoint's generation settings: {error} Correct or remove it there."
             ) from None
 
     def eager_model(self) -> Any:
-        """The original in fp32, loaded by transformers itself."""
+        """The original in fp32. It shares nothing with `config`, which the bundle is built from."""
+        tensors = self.tensors  # which fetches the files, and names one that is damaged
         if self.quantization is not None:
             from convert.checkpoint.lazy_model import lazy_model
 
-            return lazy_model(self.auto_class, self.config, self.tensors)
-        _ = self.tensors  # which fetches the files, and names one that is damaged
-        with reading(f"{self.location.name} with transformers"):
-            model, loading = self.auto_class.from_pretrained(
-                self.folder,
-                config=self.config,
-                generation_config=transformers.GenerationConfig(),
-                dtype="float32",
-                attn_implementation="eager",
-                use_kernels=False,  # or transformers swaps in layers from the hub
-                trust_remote_code=False,
-                weights_only=True,
-                output_loading_info=True,
-            )
-        if loading["missing_keys"]:  # transformers leaves them random
-            raise CheckpointError(
-                f"The checkpoint lacks the weight {min(loading['missing_keys'])}."
-            )
+            model = lazy_model(auto_class(self.config), read_config(self.folder), tensors)
+        else:
+            with reading(f"{self.location.name} with transformers"):
+                model, account = eager.load_eager(self.folder, self.files, self.names)
+            if missing := account["missing_keys"]:  # transformers leaves them random
+                raise CheckpointError(f"The checkpoint lacks the weight {min(missing)}.")
+            refuse_unused(account["unexpected_keys"], tensors)
+        if self.quantization is not None or not eager.auto_can_load(self.folder, self.names):
+            model.generation_config = self.eager_generation_config()
         return model
 
-    @property
-    def auto_class(self) -> Any:
-        if self.config.is_encoder_decoder:
-            return transformers.AutoModelForSeq2SeqLM
-        return transformers.AutoModelForCausalLM
+    def eager_generation_config(self) -> Any:
+        with reading(f"the generation settings of {self.location.name}"):
+            return transformers.GenerationConfig(**read_generation_config(self.settings_folder))
+
+    @cached_property
+    def _stored(self) -> Tensors:
+        return open_tensors(self.files)
 
 
-def open_checkpoint(source: str) -> Checkpoint:
-    """A folder or hub id, holding a model or an adapter for one."""
-    location = Location.find(source)
-    if (location.folder / "adapter_config.json").is_file():
-        from convert.checkpoint.adapters import AdaptedCheckpoint
-
-        return AdaptedCheckpoint(location)
-    return Checkpoint(location)
-
-
-def _parse_config(raw: dict[str, Any], path: Path) -> Config:
-    model_type = raw.get("model_type")
-    if not isinstance(model_type, str):
-        raise CheckpointError(f'{path} has no model_type. Add one, such as "model_type": "t5".')
-    if model_type not in CONFIG_MAPPING:
-        raise UnsupportedError(
-            f"transformers {transformers.__version__} has no model type {model_type!r}, "
-            "and Tercet never runs a checkpoint's own code."
-        )
-    with reading(path):
-        return CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(raw))
+def _hint(location: Location) -> str:
+    """A Trainer's folder holds checkpoint-500, checkpoint-1000 and so on: name the latest."""
+    if not location.is_folder:
+        return " If the model is in a folder of the repository, name that with --subfolder."
+    names = (CONFIG_FILE, "adapter_config.json")
+    inner = [path.parent for name in names for path in location.folder.glob(f"*/{name}")]
+    inner.sort(key=lambda path: ([*map(int, re.findall(r"\d+", path.name))], path.name))
+    return f" Did you mean {inner[-1]}?" if inner else ""

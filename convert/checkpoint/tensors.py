@@ -15,8 +15,9 @@ from safetensors import safe_open
 
 from convert.errors import CheckpointError, reading
 from convert.precision.blocks import Blocks
+from runtime.bundle import refuse_lfs_pointer
 
-_USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
+USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ Tensors = Mapping[str, Stored]
 
 def read_json(path: Path) -> dict[str, Any]:
     with reading(path):
+        refuse_lfs_pointer(path, CheckpointError)
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} should hold a JSON object.")
@@ -39,13 +41,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that hold the weights, preferring safetensors as transformers does."""
-    for name in _USUAL_NAMES:
+    for name in USUAL_NAMES:
         if (folder / name).is_file():
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
             return _shards(index)
-    # Quantizers name the file after their settings.
-    others = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("gptq_model*.bin"))
+    others = _unusual_files(folder)
     if len(others) == 1 and "-of-" not in others[0].name:
         return others
     if others:
@@ -53,13 +54,17 @@ def weight_files(folder: Path) -> list[Path]:
         raise CheckpointError(
             f"{folder} has {names}, but no model.safetensors.index.json to say which to read."
         )
-    raise CheckpointError(f"{folder} has no weights: expected {' or '.join(_USUAL_NAMES)}.")
+    raise CheckpointError(f"{folder} has no weights: expected {' or '.join(USUAL_NAMES)}.")
+
+
+def has_weights(folder: Path) -> bool:
+    return any(folder.glob("pytorch_model*.bin")) or bool(_unusual_files(folder))
 
 
 def open_tensors(files: list[Path]) -> Tensors:
     tensors: dict[str, Stored] = {}
     for path in files:
-        _refuse_pointer(path)
+        refuse_lfs_pointer(path, CheckpointError)
         with reading(f"{path}, which may be truncated"):
             tensors |= _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
     return tensors
@@ -77,6 +82,12 @@ def sha256_of(files: list[Path]) -> str:
     return digest.hexdigest()
 
 
+def _unusual_files(folder: Path) -> list[Path]:
+    """Quantizers name the file after their settings."""
+    found = [x for x in folder.glob("*.safetensors") if not x.name.startswith("adapter_")]
+    return sorted(found or folder.glob("gptq_model*.bin"))
+
+
 def _shards(index: Path) -> list[Path]:
     with reading(index):
         names = sorted(set(read_json(index)["weight_map"].values()))
@@ -84,12 +95,6 @@ def _shards(index: Path) -> list[Path]:
         if Path(name).name != name or not (index.parent / name).is_file():
             raise CheckpointError(f"{index} lists the shard {name}, which is not in its folder.")
     return [index.parent / name for name in names]
-
-
-def _refuse_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(24) == b"version https://git-lfs.":
-            raise CheckpointError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`.")
 
 
 def _safetensors(path: Path) -> dict[str, Stored]:

@@ -41,6 +41,7 @@ def write_graphs(
 
 def network_of(architecture: Architecture) -> Network:
     encoder, (self_cache, cross_cache) = architecture.encoder, cache_shapes(architecture)
+    windows = [layer.self_attention.window for layer in architecture.decoder.layers]
     return Network(
         vocab_size=architecture.head.weight.shape[0],
         source_vocab_size=encoder.embedding.shape[0] if encoder else None,
@@ -48,6 +49,7 @@ def network_of(architecture: Architecture) -> Network:
         target_positions=architecture.decoder.max_positions,
         self_cache=self_cache,
         cross_cache=cross_cache,
+        sliding_window=max(filter(None, windows), default=None),
     )
 
 

@@ -2,7 +2,9 @@
 
 import inspect
 import re
+import shutil
 import warnings
+import zipfile
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -117,10 +119,21 @@ def write_torchscript(
             setattr(module_class, graph, _method(getattr(graphs, graph), names[graph]))
             getattr(module, graph)(*inputs)
         traced = torch.jit.trace_module(module, examples, check_trace=False)
-        traced.save(str(folder / MODULE_FILE))
+        _save(traced, folder / MODULE_FILE)
     table = architecture.decoder.embedding
     embeddings = Embeddings(file=MODULE_FILE, name=_buffer_name(table), width=table.shape[1])
     return Emitted({"any": dict.fromkeys(ports, MODULE_FILE)}, embeddings)
+
+
+def _save(module: Any, path: Path) -> None:
+    """Without the debug records, which hold the paths of this machine's Python files."""
+    whole = path.with_suffix(".debug")
+    module.save(str(whole))
+    with zipfile.ZipFile(whole) as source, zipfile.ZipFile(path, "w") as target:
+        for name in (name for name in source.namelist() if not name.endswith(".debug_pkl")):
+            with source.open(name) as data, target.open(name, "w", force_zip64=True) as copy:
+                shutil.copyfileobj(data, copy, 1 << 20)
+    whole.unlink()
 
 
 def _method(graph: Callable[..., list[Tensor]], inputs: list[str]) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from convert.checkpoint.source import Checkpoint
+from convert.checkpoint.weight_names import refuse_unused
 from convert.errors import UnsupportedError
 from convert.families.weights import Weights
 from convert.network.architecture import Architecture
@@ -18,7 +19,7 @@ from runtime.errors import OptionError, suggestion
 FAMILIES = {
     "t5": ("t5", "mt5", "umt5"),
     "bart": ("bart", "mbart", "marian", "m2m_100", "pegasus", "blenderbot"),
-    "llama": ("llama", "mistral", "qwen2", "qwen3"),
+    "llama": ("llama", "mistral", "ministral", "qwen2", "qwen3"),
     "gpt2": ("gpt2",),
 }
 FAMILY_OF = {model_type: family for family, types in FAMILIES.items() for model_type in types}
@@ -61,7 +62,10 @@ def describe(checkpoint: Checkpoint) -> Architecture:
     function: Callable[[Any, Any], Architecture] = import_module(f"{__name__}.{family}").describe
     # T5's config class hides an explicit `false`, which is what says that a head must be present.
     tied_head = checkpoint.raw_config.get("tie_word_embeddings", config.tie_word_embeddings)
-    return function(config, Weights(checkpoint.tensors, bool(tied_head)))
+    weights = Weights(checkpoint.tensors, bool(tied_head))
+    architecture = function(config, weights)
+    refuse_unused(weights.unused(), checkpoint.tensors)
+    return architecture
 
 
 def _changes_the_model(feature: str, checkpoint: Checkpoint) -> bool:

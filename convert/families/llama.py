@@ -1,4 +1,4 @@
-"""Llama, Mistral, Qwen2 and Qwen3."""
+"""Llama, Mistral, Ministral, Qwen2 and Qwen3."""
 
 from typing import Any
 
@@ -82,6 +82,8 @@ def _window(config: Any, index: int) -> int | None:
 def _max_positions(config: Any) -> int:
     """Checkpoints extended by scaling often keep their original max_position_embeddings."""
     rope, stated = config.rope_parameters, config.max_position_embeddings
+    if rope["rope_type"] == "linear":
+        return int(stated * rope["factor"])
     if rope["rope_type"] != "yarn":
         return int(stated)
     return int(max(stated, rope["original_max_position_embeddings"] * (rope.get("factor") or 1)))

@@ -30,6 +30,10 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return self._stored_name(name) in self._tensors
 
+    def unused(self) -> set[str]:
+        """The names in the file that the description has not asked for."""
+        return set(self._tensors) - set(map(self._stored_name, self._made))
+
     def get(self, name: str, *shape: int) -> Weight:
         if name not in self:
             raise CheckpointError(f"The checkpoint lacks the weight {name}.")

@@ -1,26 +1,33 @@
 """A whole parity check: the files as written, through the runtime, against eager mode."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from convert.checkpoint.source import Checkpoint
 from convert.parity import quality, samples
+from convert.parity.defaults import compare_defaults
+from convert.parity.draft import compare_draft
+from convert.parity.generations import compare_generations, search_ids
 from convert.parity.reference import Reference
 from convert.parity.report import Check, Report, Sample
-from convert.parity.tensors import compare_tensors, run_cases, scored_positions
-from convert.parity.text import compare_generations, compare_tokenizer, search_ids
+from convert.parity.samples import Case, Inputs
+from convert.parity.tensors import compare_long_case, compare_tensors, run_cases, scored_positions
+from convert.parity.tokenizer import compare_tokenizer
 from convert.settings import Settings
 from runtime.bundle import Bundle, Manifest, Probe
-from runtime.decoding.options import as_list
+from runtime.decoding.options import UNSUPPORTED, as_list
 from runtime.errors import GraphError
+from runtime.inputs import Input
 from runtime.loading import load_unverified
-from runtime.model import Model
+from runtime.model import BundleModel, Model
 from runtime.probe import record_probe
 
 TOLERANCE = 5e-4  # about ten times the worst rounding seen on real models
 _NEW_TOKENS = 12
 _SAMPLE_TOKENS = 20
+_PROMPT_TOKENS = 256
+_DRAFTED_TOKENS = 24
 # In log-probability. Another device rounds a low precision in other places than the CPU does.
 _PROBE_TOLERANCES = {"fp32": 0.02}
 _LOW_PRECISION_PROBE_TOLERANCE = 1.0
@@ -35,12 +42,20 @@ def check_parity(
 ) -> tuple[Report, Probe | None]:
     manifest = bundle.manifest
     kind = _Exactness if manifest.precision == "fp32" else _Quality
-    comparison = kind(manifest, checkpoint, settings, Reference(checkpoint))
+    start = as_list(manifest.generation.get("decoder_start_token_id"))
+    source = None if manifest.tokenizer.kind == "none" else checkpoint.tokenizer
+    inputs = Inputs(source, manifest.network, start)
+    reference = Reference(checkpoint)
+    comparison = kind(manifest, checkpoint, settings, inputs, reference)
+    defaults = compare_defaults(reference.model.generation_config, manifest.generation)
+    del reference
     gc.collect()  # the eager model goes before the bundle comes
     with load_unverified(bundle, device) as model:
-        report = Report(model.device, comparison.limits)
-        texts = settings.samples or samples.SAMPLES
-        report.checks.append(compare_tokenizer(checkpoint.tokenizer, model.reader.tokenizer, texts))
+        report = Report(model.device, comparison.limits, notes=checkpoint.notes + _chat_note(model))
+        items = settings.samples or samples.SAMPLES
+        report.checks += compare_tokenizer(source, model.reader.tokenizer, items)
+        if manifest.source.sha256:  # a folder from Optimum has defaults of Optimum's making
+            report.checks.append(defaults)
         try:
             for check in comparison.checks(model, report):
                 report.checks.append(check)
@@ -51,7 +66,7 @@ def check_parity(
             return report, None
         tolerance = _PROBE_TOLERANCES.get(manifest.precision, _LOW_PRECISION_PROBE_TOLERANCE)
         # Always from the built-in text, since the manifest must not carry the user's.
-        probe = _cases(manifest, checkpoint, samples.SAMPLES)[2]
+        probe = inputs.cases(samples.SAMPLES)[2]
         return report, record_probe(model.engine.backend, *probe, tolerance)
 
 
@@ -59,14 +74,27 @@ class _Exactness:
     """fp32: every tensor within a tolerance, and the same tokens."""
 
     def __init__(
-        self, manifest: Manifest, checkpoint: Checkpoint, settings: Settings, reference: Reference
+        self,
+        manifest: Manifest,
+        checkpoint: Checkpoint,
+        settings: Settings,
+        inputs: Inputs,
+        reference: Reference,
     ) -> None:
-        texts = settings.samples or samples.SAMPLES
+        items = settings.samples or samples.SAMPLES
         self._tolerance = settings.tolerance or TOLERANCE
         self.limits = {"tolerance": self._tolerance}
-        self._cases = _cases(manifest, checkpoint, texts)
+        self._cases = inputs.cases(items)
         self._tensors = [reference.tensors(case, scored_positions(case)) for case in self._cases]
-        prompts = _prompts(manifest, checkpoint, settings.samples or texts[:2])
+        self._long = [
+            (case, reference.last_logits(case, len(scored_positions(case))).numpy())
+            for case in _long_cases(manifest, inputs, reference, items, self._cases)
+        ]
+        has_draft = "draft" in manifest.graphs.get("cpu", {})
+        self._drafted = [
+            (case, reference.last_logits(case, _DRAFTED_TOKENS)) for case in self._cases[:has_draft]
+        ]
+        prompts = [inputs.prompt(item, _PROMPT_TOKENS) for item in settings.samples or items[:2]]
         beams = max(2, manifest.generation.get("num_beams", 1))
         greedy, with_beams = (_options(manifest, count, _NEW_TOKENS) for count in (1, beams))
         self._generations = {
@@ -79,6 +107,10 @@ class _Exactness:
         actual = run_cases(backend, self._cases)
         actual += [run_cases(backend, [case])[0] for case in self._cases[alone]]
         yield from compare_tensors(self._tensors + self._tensors[alone], actual, self._tolerance)
+        for case, logits in self._long:
+            yield compare_long_case(backend, case, logits, self._tolerance)
+        for case, expected in self._drafted if report.passed and backend.drafts else ():
+            yield compare_draft(backend, case, expected)
         for what, wanted in self._generations.items() if report.passed else ():
             check, ties = compare_generations(model, wanted, what, self._tolerance)
             report.ties += ties
@@ -89,7 +121,12 @@ class _Quality:
     """Lower precisions: predictions close enough to pass the gate, and outputs to read."""
 
     def __init__(
-        self, manifest: Manifest, checkpoint: Checkpoint, settings: Settings, reference: Reference
+        self,
+        manifest: Manifest,
+        checkpoint: Checkpoint,
+        settings: Settings,
+        inputs: Inputs,
+        reference: Reference,
     ) -> None:
         as_stored = manifest.precision == checkpoint.stored_precision
         usual = quality.AS_STORED_GATE if as_stored else quality.GATES[manifest.precision]
@@ -104,38 +141,57 @@ class _Quality:
             "with --max-kl and --min-agreement."
         )
         self._cases = quality.natural_cases(
-            checkpoint, lambda: reference, manifest.network, settings.samples, held_out=True
+            inputs, lambda: reference, manifest.network, settings.samples, held_out=True
         )
         self._logits = reference.logits(self._cases)
+        items = settings.samples or samples.SAMPLES
+        self._long = [
+            (case, reference.last_logits(case, samples.PAST_THE_WINDOW))
+            for case in _long_cases(manifest, inputs, reference, items, self._cases)
+            if not manifest.network.has_encoder  # a decoder can follow only the model's own output
+        ]
         # A quantized reference reads every weight anew for each token: too slow to generate with.
-        texts = () if checkpoint.quantization else (settings.samples or samples.SAMPLES)[:3]
-        options = _options(manifest, 1, _SAMPLE_TOKENS)
-        prompts = zip(texts, _prompts(manifest, checkpoint, texts), strict=True)
-        self._outputs = {text: reference.generate(ids, options) for text, ids in prompts}
+        options, shown = _options(manifest, 1, _SAMPLE_TOKENS), 0 if checkpoint.quantization else 3
+        self._outputs = [
+            (item, reference.generate(inputs.prompt(item, _PROMPT_TOKENS), options))
+            for item in items[:shown]
+        ]
 
     def checks(self, model: Model, report: Report) -> Iterator[Check]:
         backend = model.engine.backend
         yield from quality.compare_quality(
             backend, self._cases, self._logits, self._gate, self._cure
         )
-        for text, theirs in self._outputs.items() if report.passed else ():
+        for case, logits in self._long:
+            yield quality.compare_long_quality(backend, case, logits, self._gate, self._cure)
+        tokenizer = model.reader.tokenizer
+        for item, theirs in self._outputs if report.passed else ():
             (ours,) = search_ids(model, [theirs.ids], theirs.options)
-            decode = model.reader.tokenizer.decode
-            report.samples.append(Sample(text, decode(theirs.tokens), decode(ours.token_ids)))
+            outputs = map(tokenizer.decode, (theirs.tokens, ours.token_ids))
+            shown = theirs.ids if tokenizer.spec.kind == "none" else item
+            report.samples.append(Sample(str(shown), *outputs))
 
 
-def _cases(
-    manifest: Manifest, checkpoint: Checkpoint, texts: tuple[str, ...]
-) -> list[samples.Case]:
-    network = manifest.network
-    start = as_list(manifest.generation.get("decoder_start_token_id")) * network.has_encoder
-    return samples.cases(checkpoint.tokenizer, texts, network, start)
+def _long_cases(
+    manifest: Manifest,
+    inputs: Inputs,
+    reference: Reference,
+    items: Sequence[Input],
+    others: list[Case],
+) -> list[Case]:
+    """Past eager mode's window and the bundle's, since either may have one that the other lacks."""
+    reach = max(reference.reach, manifest.network.sliding_window or 0)
+    case = inputs.long_case(items, reach, covered=max(len(case.target) for case in others))
+    return [case] if reach and case else []
 
 
-def _prompts(manifest: Manifest, checkpoint: Checkpoint, texts: tuple[str, ...]) -> list[list[int]]:
-    return [
-        samples.readable_ids(checkpoint.tokenizer, text, manifest.network, 256) for text in texts
-    ]
+def _chat_note(model: BundleModel) -> list[str]:
+    tokenizer = model.reader.tokenizer
+    ends = as_list(model.bundle.manifest.generation.get("eos_token_id"))
+    more = [tokenizer.codec.piece(x) or "" for x in tokenizer.framing.turn_ends if x not in ends]
+    if tokenizer.spec.chat_template is None or not more:
+        return []
+    return [f"A chat also stops at {' or '.join(more)}, which only the tokenizer names as an end."]
 
 
 def _options(manifest: Manifest, beams: int, new_tokens: int) -> dict[str, Any]:
@@ -144,6 +200,7 @@ def _options(manifest: Manifest, beams: int, new_tokens: int) -> dict[str, Any]:
     # Naming these spares a multilingual model the need for a target language.
     named = ("forced_bos_token_id", "decoder_start_token_id")
     return {name: manifest.generation.get(name) for name in named} | {
+        **{name: None for name in UNSUPPORTED if name in manifest.generation},
         "max_new_tokens": min(new_tokens, positions // 2) if positions else new_tokens,
         "num_beams": beams,
         "num_return_sequences": 1,

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from convert.checkpoint.source import Checkpoint
 from convert.parity import samples
 from convert.parity.reference import Reference
 from convert.parity.report import Check
-from convert.parity.samples import Case
+from convert.parity.samples import Case, Inputs
 from convert.parity.tensors import request_for
 from runtime.bundle import Network, Precision
+from runtime.inputs import Input
 
 _OUTPUT_TOKENS = 32
 _INPUT_TOKENS = 256
@@ -35,10 +35,10 @@ AS_STORED_GATE = Gate(0.05, 0.85)
 
 
 def natural_cases(
-    checkpoint: Checkpoint,
+    inputs: Inputs,
     reference: Callable[[], Reference],
     network: Network,
-    own: Sequence[str],
+    own: Sequence[Input],
     *,
     held_out: bool,
 ) -> list[Case]:
@@ -46,46 +46,25 @@ def natural_cases(
 
     Layers are measured on every other text, and the gate takes them all, the others first.
     """
-    texts = own or samples.SAMPLES + samples.PROSE
-    texts = [*texts[1::2], *texts[::2]] if held_out else texts[::2]
-    inputs: list[list[int]] = []
-    for text in texts:
-        more = [*inputs, samples.readable_ids(checkpoint.tokenizer, text, network, _INPUT_TOKENS)]
+    items: Sequence[Input] = own or samples.SAMPLES + samples.PROSE
+    items = [*items[1::2], *items[::2]] if held_out else items[::2]
+    prompts: list[list[int]] = []
+    for item in items:
+        more = [*prompts, inputs.prompt(item, _INPUT_TOKENS)]
         if len(more) * max(map(len, more)) <= (_GATED_TOKENS if held_out else _MEASURED_TOKENS):
-            inputs = more
+            prompts = more
     if not network.has_encoder:
-        return [Case([], ids) for ids in inputs]
+        return [Case([], ids) for ids in prompts]
     length = min(_OUTPUT_TOKENS, (network.target_positions or 1 << 30) - 1)
-    return [Case(*pair) for pair in zip(inputs, reference().outputs(inputs, length), strict=True)]
+    return [Case(*pair) for pair in zip(prompts, reference().outputs(prompts, length), strict=True)]
 
 
 def compare_quality(
     backend: Any, cases: Sequence[Case], expected: Sequence[torch.Tensor], gate: Gate, cure: str
 ) -> Iterator[Check]:
-    divergences, agreements = [], []
-    batch = backend.open()
-    for case, logits in zip(cases, expected, strict=True):
-        request = request_for(case)
-        batch.admit([request])
-        scores = batch.step({request: request.tree.chain(case.target)})[request]
-        ours = torch.stack([torch.tensor(row.logits()) for row in scores]).log_softmax(-1)
-        batch.release(request)
-        theirs = logits.log_softmax(-1)
-        divergences.append(torch.where(theirs.isinf(), 0, theirs.exp() * (theirs - ours)).sum(-1))
-        agreements.append(torch.tensor([row.ids[0] for row in scores]) == theirs.argmax(-1))
-    kl, agreement = (
-        float(torch.cat(divergences).mean()),
-        float(torch.cat(agreements).float().mean()),
-    )
-    over = f"over {sum(map(len, agreements))} tokens"
-    yield Check(
-        "quality",
-        f"KL divergence {over}",
-        f"{kl:.2g} (at most {gate.max_kl:g})",
-        None
-        if kl <= gate.max_kl
-        else f"The KL divergence from fp32 is {kl:.2g}, over the limit of {gate.max_kl:g}. {cure}",
-    )
+    kl, agreement = _divergence(backend, cases, expected)
+    over = f"over {sum(map(len, expected))} tokens"
+    yield _divergence_check(over, kl, gate, cure)
     yield Check(
         "quality",
         f"top-1 agreement {over}",
@@ -94,3 +73,39 @@ def compare_quality(
         if agreement >= gate.min_agreement
         else f"Top-1 agreement is {agreement:.1%}, under {gate.min_agreement:.0%}. {cure}",
     )
+
+
+def compare_long_quality(
+    backend: Any, case: Case, expected: torch.Tensor, gate: Gate, cure: str
+) -> Check:
+    """At a long case's last positions, which are too few for a steady top-1 agreement."""
+    kl, _ = _divergence(backend, [case], [expected])
+    return _divergence_check(f"after {len(case.target)} tokens", kl, gate, cure)
+
+
+def _divergence(
+    backend: Any, cases: Sequence[Case], expected: Sequence[torch.Tensor]
+) -> tuple[float, float]:
+    """The mean KL divergence and top-1 agreement. `expected` is each case's last logits."""
+    divergences, agreements = [], []
+    batch = backend.open()
+    for case, logits in zip(cases, expected, strict=True):
+        request = request_for(case)
+        batch.admit([request])
+        scores = batch.step({request: request.tree.chain(case.target)[-len(logits) :]})[request]
+        ours = torch.stack([torch.tensor(row.logits()) for row in scores]).log_softmax(-1)
+        batch.release(request)
+        theirs = logits.log_softmax(-1)
+        divergences.append(torch.where(theirs.isinf(), 0, theirs.exp() * (theirs - ours)).sum(-1))
+        agreements.append(torch.tensor([row.ids[0] for row in scores]) == theirs.argmax(-1))
+    return float(torch.cat(divergences).mean()), float(torch.cat(agreements).float().mean())
+
+
+def _divergence_check(where: str, kl: float, gate: Gate, cure: str) -> Check:
+    failure = (
+        f"The KL divergence from fp32 is {kl:.2g} {where}, "
+        f"over the limit of {gate.max_kl:g}. {cure}"
+    )
+    result = f"{kl:.2g} (at most {gate.max_kl:g})"
+    passed = kl <= gate.max_kl
+    return Check("quality", f"KL divergence {where}", result, None if passed else failure)

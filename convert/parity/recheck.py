@@ -3,8 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
-from convert.checkpoint.source import open_checkpoint
+from convert.checkpoint.opening import open_checkpoint
+from convert.checkpoint.provenance import recorded_source
 from convert.errors import CheckpointError
+from convert.families import FAMILY_OF
 from convert.parity.check import check_parity
 from convert.parity.report import Check, Report
 from convert.progress import Progress
@@ -18,17 +20,10 @@ def recheck(
     bundle = open_bundle(path)
     altered = bundle.altered_files()  # they are run all the same, to find which graph they spoil
     recorded, progress = bundle.manifest.source, Progress(stages=2, quiet=quiet)
-    if source is None and not recorded.name:
-        raise CheckpointError(f"{path} does not say what it was exported from. Pass --source.")
-    if source is None:
-        source = (
-            str((bundle.folder / recorded.name).resolve()) if recorded.is_folder else recorded.name
-        )
-        if recorded.is_folder and not Path(source).is_dir():
-            raise CheckpointError(f"The bundle's source is not at {source}. Name it with --source.")
+    source, settings = recorded_source(bundle, source, settings)
     with progress.stage(f"Reading {source}"):
-        checkpoint = open_checkpoint(source)
-        if checkpoint.model_type != recorded.model_type:
+        checkpoint = open_checkpoint(source, settings)
+        if len({FAMILY_OF.get(x, x) for x in (checkpoint.model_type, recorded.model_type)}) > 1:
             raise CheckpointError(
                 f"{source} is {checkpoint.model_type}, and the bundle is {recorded.model_type}."
             )

@@ -9,12 +9,20 @@ from typing import Any
 import torch
 import transformers
 
-from convert import families
 from convert.checkpoint.source import Checkpoint
 from convert.parity.samples import Case
 from runtime.backends.cache import cache_names
 from runtime.backends.step import Array, pad_right
 from runtime.decoding.options import as_list
+
+_PREFILL_CHUNK = 512  # eager attention takes memory by the square of what it reads at once
+# These choose how transformers computes and what it returns, and never the tokens.
+_PLAIN_GENERATION = {
+    "use_cache": True,
+    "cache_implementation": None,
+    "prompt_lookup_num_tokens": None,
+    "prefill_chunk_size": None,
+}
 
 
 @dataclass(frozen=True)
@@ -29,12 +37,24 @@ class Generation:
 class Reference:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.model = checkpoint.eager_model().eval()
-        self._has_encoder = checkpoint.config.is_encoder_decoder
-        self.model.generation_config = transformers.GenerationConfig(
-            **checkpoint.decoding_defaults()
+        self.model.config.return_dict = True
+        self._has_encoder = self.model.config.is_encoder_decoder
+        generation = self.model.generation_config
+        vars(generation).update(_PLAIN_GENERATION)
+        starts = (generation.decoder_start_token_id, generation.bos_token_id)
+        if self._has_encoder and starts == (None, None):  # transformers could not generate at all
+            start = checkpoint.decoding_defaults().get("decoder_start_token_id")
+            generation.decoder_start_token_id = start
+
+    @property
+    def reach(self) -> int:
+        """The distance at which attention changes: a sliding window, or T5's last bucket."""
+        config = self.model.config
+        slides = "sliding_attention" in (
+            getattr(config, "layer_types", None) or ["sliding_attention"]
         )
-        if checkpoint.model_type in families.FAMILY_OF:
-            self._follow_the_file(checkpoint)
+        window = getattr(config, "sliding_window", None) if slides else None
+        return window or getattr(config, "relative_attention_max_distance", None) or 0
 
     @torch.no_grad()
     def tensors(self, case: Case, scored: list[int]) -> dict[str, Array]:
@@ -61,6 +81,17 @@ class Reference:
             inputs = _padded([case.source for case in cases]) | {"decoder_input_ids": targets}
         logits = self.model(**inputs, use_cache=False).logits
         return [row[: len(case.target)].clone() for row, case in zip(logits, cases, strict=True)]
+
+    @torch.no_grad()
+    def last_logits(self, case: Case, count: int) -> torch.Tensor:
+        """At the last positions of a case of any length."""
+        cache, split = self._new_cache(), max(0, len(case.target) - count)
+        for start in range(0, split, _PREFILL_CHUNK):
+            chunk = case.target[start : min(start + _PREFILL_CHUNK, split)]
+            self._forward(case._replace(target=chunk), cache=cache, use_cache=True)
+        rest = case._replace(target=case.target[split:])
+        logits: torch.Tensor = self._forward(rest, cache=cache, use_cache=True).logits[0]
+        return logits
 
     def outputs(self, sources: Sequence[list[int]], length: int) -> list[list[int]]:
         """An encoder-decoder's greedy outputs, from the start token up to the end token."""
@@ -104,18 +135,6 @@ class Reference:
         if self._has_encoder:
             return transformers.EncoderDecoderCache(own, transformers.DynamicCache())
         return own
-
-    def _follow_the_file(self, checkpoint: Checkpoint) -> None:
-        """Given a head and no `shared.weight`, transformers can tie the embeddings to the head."""
-        if not self._has_encoder or any(
-            name.endswith("shared.weight") for name in checkpoint.tensors
-        ):
-            return
-        architecture = families.describe(checkpoint)
-        modules = (self.model.get_encoder(), self.model.get_decoder())
-        for module, stack in zip(modules, architecture.stacks, strict=True):
-            module.embed_tokens.weight = torch.nn.Parameter(stack.embedding.load())
-        self.model.lm_head.weight = torch.nn.Parameter(architecture.head.weight.load())
 
 
 def _padded(rows: Sequence[list[int]]) -> dict[str, torch.Tensor]:

@@ -26,6 +26,7 @@ class Report:
     checks: list[Check] = field(default_factory=list)
     ties: int = 0
     samples: list[Sample] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # choices that were made for the user
 
     @property
     def passed(self) -> bool:
@@ -64,5 +65,5 @@ class Report:
             ]
         verdict = f"Parity {self.summary}."
         if tolerance := self.limits.get("tolerance"):
-            verdict += f" An error may be {tolerance:g} of a tensor's largest value."
-        return "\n".join([*lines, "", verdict])
+            verdict += f" Tolerance: {tolerance:g}, relative to each tensor's largest value."
+        return "\n".join([*lines, "", verdict, *(f"note: {note}" for note in self.notes)])

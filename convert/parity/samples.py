@@ -1,10 +1,18 @@
 """The text that parity runs on, and the cases cut from it."""
 
+import random
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import cycle, islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from runtime.bundle import Network
+from runtime.errors import InputError, brief
+from runtime.inputs import Input, is_token_ids, token_ids
+from runtime.text.chat.messages import normalise
+
+if TYPE_CHECKING:  # the command line imports this module before it needs torch
+    from convert.checkpoint.tokenizers.loading import SourceTokenizer
 
 SAMPLES = (
     "translate English to German: The ferry leaves at seven, so we should pack tonight.",
@@ -50,19 +58,14 @@ PROSE = (
     "Britain to the Persian Gulf and ruled perhaps a fifth of the people in the world.",
 )
 
-# Spellings on which tokenizers tend to differ.
-AWKWARD = (
-    "",
-    "  two  spaces,\ta tab\nand a line break ",
-    "怎么登上火星？ Привет, мир! مرحبا 🙂 naïve café ﬁn Ⅳ",
-    "Don't stop , it 's fine . 3.14 != 2,718",
-)
+_RUNNING_TEXT = " ".join(PROSE[:4])
 
 MOST_SAMPLES = 64
 # Pairs of source and target lengths. The longest passes the 128 positions that T5 tells apart.
 _LENGTHS = ((140, 140), (1, 2), (9, 9), (23, 12), (20, 5))
 # A trace can bake in a branch on the length, such as on whole blocks or on a long input.
 _TRACED_LENGTHS = ((256, 3), (700, 3))
+PAST_THE_WINDOW = 128  # tokens
 
 
 class Case(NamedTuple):
@@ -70,29 +73,82 @@ class Case(NamedTuple):
     target: list[int]  # the decoder's input
 
 
-def readable_ids(tokenizer: Any, text: str, network: Network, most: int) -> list[int]:
-    """A text's ids, less any that the model lacks, short enough to leave room for an output."""
-    size = network.source_vocab_size or network.vocab_size
-    ids = [token for token in tokenizer(text)["input_ids"] if token < size]
-    positions = network.source_positions if network.has_encoder else network.target_positions
-    return ids[: min(most, max(1, positions // 2) if positions else most)] or [0]
+class Inputs:
+    """Samples as the ids that the checkpoint's own tokenizer gives them, sized for its network."""
 
+    def __init__(
+        self, source: "SourceTokenizer | None", network: Network, start: list[int]
+    ) -> None:
+        self._tokenizer = None if source is None else source.tokenizer
+        self._network = network
+        self._start = start if network.has_encoder else []
+        self._shared_size = min(network.vocab_size, network.source_vocab_size or network.vocab_size)
 
-def cases(tokenizer: Any, texts: Sequence[str], network: Network, start: list[int]) -> list[Case]:
-    """Inputs of several lengths, made of the tokens of `texts`."""
-    size = min(network.vocab_size, network.source_vocab_size or network.vocab_size)
-    words = [token for text in texts for token in tokenizer(text)["input_ids"] if token < size]
-    pool = cycle([token for token in words if token != tokenizer.pad_token_id] or [0])
-    made = []
-    for source, target in _LENGTHS + _TRACED_LENGTHS * network.one_token_steps:
-        source = min(source, network.source_positions or source) if network.has_encoder else 0
-        target = min(target, network.target_positions or target) - len(start)
-        made.append(Case(list(islice(pool, source)), [*start, *islice(pool, target)]))
-    return made
+    def prompt(self, item: Input, most: int) -> list[int]:
+        """An input's ids, less any that the model lacks, cut to leave room for an output."""
+        network = self._network
+        size = network.source_vocab_size or network.vocab_size
+        positions = network.source_positions if network.has_encoder else network.target_positions
+        ids = [token for token in self._ids(item) if 0 <= token < size]
+        return ids[: min(most, max(1, positions // 2) if positions else most)] or [0]
 
+    def cases(self, items: Sequence[Input]) -> list[Case]:
+        """Inputs of several lengths, made of the tokens of `items`."""
+        return self._cut(items, _LENGTHS + _TRACED_LENGTHS * self._network.one_token_steps)
 
-def prose_case(tokenizer: Any, network: Network) -> Case:
-    """Running text for both stacks: enough to show which of a layer's inputs are large."""
-    ids = readable_ids(tokenizer, " ".join(PROSE[:4]), network, network.target_positions or 128)
-    target = [token for token in ids if token < network.vocab_size] or [0]
-    return Case(ids[:32] * network.has_encoder, target)
+    def long_case(self, items: Sequence[Input], reach: int, covered: int) -> Case | None:
+        """One longer than `reach`. None if `covered` tokens pass that, or no input can."""
+        if reach + 8 <= covered or reach >= (self._network.target_positions or reach + 1):
+            return None
+        return self._cut(items, [(reach + PAST_THE_WINDOW,) * 2])[0]
+
+    def prose_case(self) -> Case:
+        """Running text for both stacks: enough to show which of a layer's inputs are large."""
+        network = self._network
+        ids = self.prompt(_RUNNING_TEXT, network.target_positions or 128)
+        target = [token for token in ids if token < network.vocab_size] or [0]
+        return Case(ids[:32] * network.has_encoder, target)
+
+    def _cut(self, items: Sequence[Input], lengths: Sequence[Sequence[int]]) -> list[Case]:
+        network, pad = self._network, getattr(self._tokenizer, "pad_token_id", None)
+        words = [token for item in items for token in self._ids(item) if token != pad]
+        pool = cycle([token for token in words if 0 <= token < self._shared_size] or [0])
+        made = []
+        for source, target in lengths:
+            source = min(source, network.source_positions or source) if network.has_encoder else 0
+            target = min(target, network.target_positions or target) - len(self._start)
+            made.append(Case(list(islice(pool, source)), [*self._start, *islice(pool, target)]))
+        return made
+
+    def _ids(self, item: Any) -> list[int]:
+        if is_token_ids(item):
+            return token_ids(item)
+        if item in (*SAMPLES, *PROSE, _RUNNING_TEXT):
+            return self._built_in(item)
+        if self._tokenizer is None:
+            raise InputError(
+                "The samples hold text, and the checkpoint has no tokenizer. "
+                "Give lists of token ids in a JSONL file, or name a tokenizer with --tokenizer."
+            )
+        try:
+            if isinstance(item, str):
+                return list(self._tokenizer.encode(item))
+            chat = normalise(item, self._tokenizer.get_chat_template())
+            asks = chat[-1]["role"] != "assistant"
+            return list(
+                self._tokenizer.apply_chat_template(
+                    chat, add_generation_prompt=asks, return_dict=False
+                )
+            )
+        except Exception as error:  # from transformers, `tokenizers` or the template
+            raise InputError(f"The tokenizer refuses a sample: {brief(error)}") from error
+
+    def _built_in(self, text: str) -> list[int]:
+        """Seeded random ids stand in for text that the model cannot read."""
+        tokenizer, words = self._tokenizer, len(text.split())
+        if tokenizer is not None:
+            with suppress(Exception):  # it has no unknown token, and refuses the text
+                ids = list(tokenizer.encode(text))
+                if len(ids) - ids.count(tokenizer.unk_token_id) >= words:
+                    return ids
+        return random.Random(text).choices(range(self._shared_size), k=words)

@@ -56,7 +56,11 @@ def compare_tensors(
 ) -> Iterator[Check]:
     """One check for each kind of output, in the order of computation."""
     groups: dict[tuple[str, str], list[tuple[str, float, int]]] = {}
-    for name in _in_order(expected[0].keys() & actual[0].keys()):
+    for name in _in_order(expected[0].keys() | actual[0].keys()):
+        if name not in expected[0] or name not in actual[0]:
+            lacking = "The bundle" if name in expected[0] else "Eager mode"
+            yield Check(*_kind(name), "missing", f"{lacking} has no tensor {name}.")
+            return
         for want, got in zip(expected, actual, strict=True):
             length = want[name].shape[-2]
             groups.setdefault(_kind(name), []).append(
@@ -69,6 +73,17 @@ def compare_tensors(
             f"{first[1]:.2g} over {first[2]} tokens, where {tolerance:g} is allowed."
         )
         yield Check(graph, what, f"error {max(error for _, error, _ in errors):.1e}", failure)
+
+
+def compare_long_case(backend: Any, case: Case, expected: Array, tolerance: float) -> Check:
+    error = relative_error(expected, run_cases(backend, [case])[0]["logits"])
+    what = f"logits after {len(case.target)} tokens"
+    failure = (
+        f"The {what} differ from eager mode's: a relative error of {error:.2g}, "
+        f"where {tolerance:g} is allowed."
+    )
+    result = f"error {error:.1e}"
+    return Check("decoder_with_past", what, result, None if error <= tolerance else failure)
 
 
 def relative_error(expected: Array, actual: Array) -> float:

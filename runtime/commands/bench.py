@@ -1,8 +1,9 @@
 """`tercet bench`: a bundle's speed on this machine."""
 
 import json
+import random
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter
@@ -10,8 +11,9 @@ from typing import Annotated, Any
 
 import typer
 
-from runtime.commands.flags import options_from, with_decoding_flags
-from runtime.inputs import read_lines
+from runtime.bundle import Manifest
+from runtime.commands.flags import Encoding, Field, InputFormat, options_from, with_decoding_flags
+from runtime.jobs.input import InputFile
 from runtime.loading import load
 from runtime.model import Model
 
@@ -31,20 +33,24 @@ _ALONE, _IN_BULK, _NEW_TOKENS = 8, 128, 64
 @with_decoding_flags
 def bench(
     bundle: Annotated[Path, typer.Argument(help="The folder that `convert` wrote.")],
-    input: Annotated[Path | None, typer.Option(help="Your own inputs, one on each line.")] = None,
+    input: Annotated[Path | None, typer.Option(help="Your own inputs: text, JSONL or CSV.")] = None,
+    input_format: InputFormat = None,
+    field: Field = None,
+    encoding: Encoding = "utf-8",
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     threads: Annotated[int | None, typer.Option(help="Default: the usable cores.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     **flags: Any,
 ) -> None:
     """Time a bundle: loading, one input at a time, and in bulk."""
-    texts = list(islice(cycle(read_lines(input, _IN_BULK) if input else _TEXTS), _IN_BULK))
+    own = InputFile(input, input_format, field, encoding).first_inputs(_IN_BULK) if input else None
     options = options_from(flags)
     if "max_length" not in options:
         options.setdefault("max_new_tokens", _NEW_TOKENS)
     start = perf_counter()
     with load(bundle, device, threads) as model:
         figures = {"device": model.device, "load_seconds": round(perf_counter() - start, 3)}
+        texts = list(islice(cycle(own or _built_in_inputs(model.bundle.manifest)), _IN_BULK))
         figures |= _measure(model, texts, options)
     if as_json:
         print(json.dumps(figures, indent=1))
@@ -52,13 +58,21 @@ def bench(
         print("\n".join(f"{name.replace('_', ' '):<32} {value}" for name, value in figures.items()))
 
 
-def _measure(model: Model, texts: list[str], options: dict[str, Any]) -> dict[str, Any]:
-    def timed(inputs: list[str], **changes: Any) -> tuple[float, int]:
+def _built_in_inputs(manifest: Manifest) -> Sequence[Any]:
+    if manifest.tokenizer.kind != "none":
+        return _TEXTS
+    size = manifest.network.source_vocab_size or manifest.network.vocab_size
+    ids = [x for x in range(min(size, 1000)) if x != manifest.generation.get("pad_token_id")]
+    return [random.Random(text).choices(ids, k=len(text.split())) for text in _TEXTS]
+
+
+def _measure(model: Model, texts: list[Any], options: dict[str, Any]) -> dict[str, Any]:
+    def timed(inputs: list[Any], **changes: Any) -> tuple[float, int]:
         start = perf_counter()
         results = model.search(inputs, scored=False, **(options | changes))
         return perf_counter() - start, sum(len(best.token_ids) for best, *_ in results)
 
-    def median_ms(call: Callable[[str], tuple[float, int]]) -> float:
+    def median_ms(call: Callable[[Any], tuple[float, int]]) -> float:
         return round(1000 * statistics.median(call(text)[0] for text in texts[:_ALONE]), 1)
 
     timed(texts[:1])  # the first call touches cold memory

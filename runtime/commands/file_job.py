@@ -1,115 +1,99 @@
 """`tercet generate --input`: the files, the progress bar and the exit status of a job."""
 
-import codecs
-import io
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, TextIO
 
-import xxhash
 from tqdm import tqdm
 
-from runtime.bundle import describe_file
-from runtime.errors import InputError, OptionError, TercetError
-from runtime.jobs.formats import FileFormat, Outcome, Record, format_of, open_format
-from runtime.jobs.output import Output, Progress, resumable
+from runtime.errors import InputError, OptionError, TercetError, UnknownTextWarning
+from runtime.jobs.formats import FileFormat, format_of, open_format
+from runtime.jobs.formats.records import Outcome, Record, result_columns
+from runtime.jobs.identity import job_identity
+from runtime.jobs.input import InputFile
+from runtime.jobs.output import JOB_VERSION, Output, Progress, resumable
 from runtime.jobs.run import BLOCK_RECORDS, run_job
 from runtime.model import Model
-
-
-@dataclass(frozen=True)
-class Files:
-    input: Path | None  # None for standard input
-    output: Path | None  # None for standard output
-    format: FileFormat | None
-    field: str | None
-    output_field: str
-    encoding: str
+from runtime.reports import unknown_text_message
 
 
 def run_file_job(
-    model: Model, files: Files, options: Mapping[str, Any], models: Sequence[object]
+    model: Model,
+    source: InputFile,
+    target: Path | None,
+    output_field: str,
+    options: Mapping[str, Any],
+    models: Sequence[object],
 ) -> int:
     """`models` is whatever tells this model from another. Returns how many records failed."""
-    kind = files.format or format_of(files.input or files.output)
-    if not files.format and format_of(files.output) not in (kind, "text"):
-        raise OptionError(
-            f"The output is in the input's format, {kind}; {files.output} says otherwise."
-        )
+    kind = _checked_format(source, target)
     if kind != "jsonl" and model.reader.options(options).num_return_sequences > 1:
         raise OptionError("Several outputs for each input need JSONL, where they can be a list.")
-    if (
-        files.input
-        and files.output
-        and files.output.exists()
-        and files.output.samefile(files.input)
-    ):
-        raise InputError(f"{files.output} is the input. Choose another --output.")
     with ExitStack() as stack:
-        raw = stack.enter_context(files.input.open("rb")) if files.input else sys.stdin.buffer
-        is_file = files.input is not None and files.input.is_file()
-        text = io.TextIOWrapper(
-            cast(BinaryIO, raw), _codec(files.encoding), "surrogateescape", newline=""
-        )
-        stack.callback(text.detach)
-        source = open_format(kind, text, files.field, files.output_field)
-        output = Output(sys.stdout.buffer, Progress({}))
-        if files.output is not None:
-            settings = (
-                sorted(options.items()),
-                kind,
-                files.field,
-                files.output_field,
-                files.encoding,
-            )
-            made_from = {
-                "input": describe_file(files.input).xxh3 if files.input and is_file else "",
-                "bundle": _hash(models),
-                "set of options": _hash(settings),
-            }
-            output = stack.enter_context(resumable(files.output, made_from))
-        shown = (
-            sys.stderr.isatty()
-            and not raw.isatty()
-            and not (files.output is None and sys.stdout.isatty())
-        )
-        size = files.input.stat().st_size if files.input and is_file else None
-        bar = stack.enter_context(tqdm(total=size, unit="B", unit_scale=True, disable=not shown))
-        counts: Counter[str] = Counter()
-
-        def report(record: Record, outcome: Outcome) -> None:
-            bar.update(raw.tell() - bar.n if is_file else record.size)
-            if isinstance(outcome, TercetError):
-                tqdm.write(f"line {record.line}: {outcome}", file=sys.stderr)
-            elif outcome:
-                counts["inputs were truncated"] += outcome[0].truncated
-                counts["outputs reached the length limit"] += outcome[0].finish_reason == "length"
-
-        if output.progress.records:
-            tqdm.write(f"Resuming after {output.progress.records:,} records.", file=sys.stderr)
-        try:
-            run_job(model, source, output, options, report, 1 if raw.isatty() else BLOCK_RECORDS)
-        except UnicodeError as error:
-            raise InputError(f"The input is not {files.encoding}: {error}") from None
-        bar.close()
-        progress = output.progress
-        counts[f"of {progress.records:,} records failed, and are marked"] = progress.failures
-        for what, count in (+counts).items():
-            tqdm.write(f"{count:,} {what}.", file=sys.stderr)
+        text = stack.enter_context(source.open())
+        output = Output(sys.stdout.buffer, Progress({}, version=JOB_VERSION))
+        if target is not None:
+            made_from = job_identity(source, kind, output_field, options, models)
+            output = stack.enter_context(resumable(target, made_from))
+        progress, columns = output.progress, result_columns(output_field)
+        is_version_1 = progress.version == 1
+        if is_version_1:  # a file is finished as it was begun
+            columns, options = columns[:4], {**options, "skip_special_tokens": True}
+        rows = open_format(kind, text, source.field, columns, strict_json=is_version_1)
+        reporter = _Reporter(text, source.size, to_terminal=target is None and sys.stdout.isatty())
+        stack.callback(reporter.bar.close)
+        if progress.records:
+            _tell(f"Resuming after {progress.records:,} records.")
+        # The summary names unknown characters once, in place of a warning for each block.
+        with warnings.catch_warnings(action="ignore", category=UnknownTextWarning):
+            block = 1 if text.isatty() else BLOCK_RECORDS
+            run_job(model, rows, output, options, reporter.report, block)
+        reporter.summarize(progress)
         return progress.failures
 
 
-def _codec(encoding: str) -> str:
-    try:
-        name = codecs.lookup(encoding).name
-    except LookupError:
-        raise OptionError(f"Unknown encoding {encoding!r}.") from None
-    return "utf-8-sig" if name == "utf-8" else name
+def _checked_format(source: InputFile, target: Path | None) -> FileFormat:
+    kind = source.format or format_of(source.path or target)
+    if not source.format and format_of(target) not in (kind, "text"):
+        raise OptionError(f"The output is in the input's format, {kind}; {target} says otherwise.")
+    if source.path and target and target.exists() and target.samefile(source.path):
+        raise InputError(f"{target} is the input. Choose another --output.")
+    return kind
 
 
-def _hash(value: object) -> str:
-    return xxhash.xxh3_64_hexdigest(repr(value).encode())
+class _Reporter:
+    def __init__(self, text: TextIO, size: int | None, to_terminal: bool) -> None:
+        self._file = None if size is None else text.buffer
+        shown = sys.stderr.isatty() and not text.isatty() and not to_terminal
+        self.bar = tqdm(total=size, unit="B", unit_scale=True, disable=not shown)
+        self._counts: Counter[str] = Counter()
+        self._unknown_tokens = 0
+        self._unknown_characters: dict[str, None] = {}
+
+    def report(self, record: Record, outcome: Outcome) -> None:
+        self.bar.update(self._file.tell() - self.bar.n if self._file else record.size)
+        if isinstance(outcome, TercetError):
+            _tell(f"line {record.line}: {outcome}")
+        elif outcome:
+            best = outcome[0]
+            self._counts["inputs were truncated"] += best.truncated
+            self._counts["outputs reached the length limit"] += best.finish_reason == "length"
+            self._unknown_tokens += best.unknown_tokens
+            self._unknown_characters |= dict.fromkeys(best.unknown_characters)
+
+    def summarize(self, progress: Progress) -> None:
+        self.bar.close()
+        if self._unknown_tokens:
+            characters = "".join(self._unknown_characters)
+            _tell(f"warning: {unknown_text_message(self._unknown_tokens, characters)}")
+        self._counts[f"of {progress.records:,} records failed, and are marked"] = progress.failures
+        for what, count in (+self._counts).items():
+            _tell(f"{count:,} {what}.")
+
+
+def _tell(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)

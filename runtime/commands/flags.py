@@ -1,4 +1,4 @@
-"""A command-line flag for each decoding option."""
+"""The flags that commands share: one for each decoding option, and those for input files."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -8,6 +8,12 @@ import msgspec
 import typer
 
 from runtime.errors import OptionError
+from runtime.jobs.formats import FileFormat
+
+# How to read a file of inputs.
+InputFormat = Annotated[FileFormat | None, typer.Option(help="Default: by the file's ending.")]
+Field = Annotated[str | None, typer.Option(help="The column or key to read. Default: text.")]
+Encoding = Annotated[str, typer.Option(help="The input file's encoding.")]
 
 _JSON = "JSON"
 
@@ -42,6 +48,11 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "decoder_start_token_id": (int, "The id that the decoder starts from."),
     "template": (str, "Wrap each input, such as 'summarize: {}'."),
     "chat": (bool, "Send each text as a user's chat message."),
+    "chat_template_kwargs": (_JSON, 'Template variables, such as {"enable_thinking":false}.'),
+    "tools": (_JSON, "A list of the tools that a chat may call, as JSON schemas."),
+    "continue_final_message": (bool, "Go on with a chat's last message instead of answering it."),
+    "sanitize_control_tokens": (bool, "Read control tokens in chat messages as plain text."),
+    "skip_special_tokens": (bool, "Leave out all special tokens, or none. Default: only framing."),
     "add_special_tokens": (bool, "Add the tokenizer's start and end tokens."),
     "truncate": (bool, "Cut over-long inputs instead of refusing them."),
     "max_input_tokens": (int, "The longest input."),
@@ -81,6 +92,7 @@ def _parse(name: str, text: str) -> Any:
     if name == "early_stopping" and text.lower() == "never":
         return "never"
     try:
-        return msgspec.json.decode(text.lower().encode(errors="replace"))
+        spelled = text.lower() if text.isalpha() else text  # Python's True and False will do
+        return msgspec.json.decode(spelled.encode(errors="replace"))
     except msgspec.DecodeError:
         raise OptionError(f"--{name.replace('_', '-')}: {_FLAGS[name][1]} Got {text!r}.") from None

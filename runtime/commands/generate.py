@@ -6,10 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from runtime.commands.flags import options_from, with_decoding_flags
+from runtime.commands.flags import Encoding, Field, InputFormat, options_from, with_decoding_flags
 from runtime.ensemble.ensemble import Ensemble
 from runtime.errors import OptionError
-from runtime.jobs.formats import FileFormat
+from runtime.jobs.identity import bundle_identity
+from runtime.jobs.input import InputFile
 from runtime.loading import load
 from runtime.model import Model
 
@@ -30,10 +31,10 @@ def generate(
         Path | None, _option("Text lines, JSONL or CSV; - for standard input.")
     ] = None,
     output: Annotated[Path | None, _option("Write here, and resume if run again.")] = None,
-    input_format: Annotated[FileFormat | None, _option("Default: by the file's ending.")] = None,
-    field: Annotated[str | None, _option("The column or key to read. Default: text.")] = None,
+    input_format: InputFormat = None,
+    field: Field = None,
     output_field: Annotated[str, typer.Option(help="The column or key to add.")] = "output",
-    encoding: Annotated[str, typer.Option(help="The input's. Output is UTF-8.")] = "utf-8",
+    encoding: Encoding = "utf-8",
     others: Annotated[
         list[Path] | None, _option("One more member of an ensemble.", "--with")
     ] = None,
@@ -74,13 +75,12 @@ def generate(
             for result in model.generate(_as_utf8(texts), **options):
                 print(result if isinstance(result, str) else "\n".join(result))
             return
-        from runtime.commands.file_job import Files, run_file_job
+        from runtime.commands.file_job import run_file_job
 
         source, target = (None if str(path) == "-" else path for path in (input, output))
-        files = Files(source, target, input_format, field, output_field, encoding)
-        manifests = [member.bundle.manifest for member in members]
-        identity = [ensemble, *((x.files, x.generation, x.tokenizer) for x in manifests)]
-        if run_file_job(model, files, options, identity):
+        file = InputFile(source, input_format, field, encoding)
+        identity = [ensemble, *(bundle_identity(member.bundle.manifest) for member in members)]
+        if run_file_job(model, file, target, output_field, options, identity):
             raise typer.Exit(SOME_FAILED_STATUS)
 
 

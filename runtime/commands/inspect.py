@@ -56,10 +56,16 @@ def _devices(bundle: Bundle) -> dict[str, str]:
     return found
 
 
+def _origin(origin: dict[str, Any]) -> str:
+    name = "@".join(filter(None, [origin["name"], origin["commit"]]))
+    return f"{name}, in {origin['subfolder']}" if origin["subfolder"] else name
+
+
 def _table(facts: dict[str, Any]) -> str:
     source, parity = facts["source"], facts["parity"] or {}
     rows = [
-        ("source", f"{source['name']} ({source['model_type']})"),
+        ("source", f"{_origin(source)} ({source['model_type']})"),
+        *[(part, _origin(source[part])) for part in ("base", "tokenizer") if source[part]],
         ("sha256", source["sha256"]),
         ("format", f"{facts['format']}, {facts['layout']} layout, {facts['precision']}"),
         (
@@ -75,6 +81,7 @@ def _table(facts: dict[str, Any]) -> str:
         ("defaults", ", ".join(f"{name}={value}" for name, value in facts["defaults"].items())),
         ("languages", " ".join(facts["languages"])),
         ("parity", str(parity.get("summary", "not recorded"))),
+        *[("note", note) for note in parity.get("notes", ())],
         *facts["devices"].items(),
     ]
     return "\n".join(f"{label:<14} {value}" for label, value in rows if value)

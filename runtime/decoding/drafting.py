@@ -48,7 +48,9 @@ def _draft(batch: DraftingBatch, forks: Sequence[Search], nodes: Nodes, ahead: i
     for fork in forks:
         scores = dict(zip(asks[fork.request], drafted[fork.request], strict=True))
         fork.advance([scores[node] for node in fork.asks()])
-        nodes[fork.request].update(dict.fromkeys(fork.asks() + fork.rivals))
+        # An output's last token is never read, and may have no position to be read at.
+        rivals = [node for node in fork.rivals if node.position < fork.request.max_length - 1]
+        nodes[fork.request].update(dict.fromkeys(fork.asks() + rivals))
     # After a close call, both sides are checked and nothing is built on either.
     return [fork for fork in forks if fork.paths and not fork.rivals]
 

@@ -56,7 +56,12 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
 
     template: str | None = None
     chat: bool = False  # a text is one message from the user
+    chat_template_kwargs: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
+    continue_final_message: bool | Phrase = False  # or the key to continue, in place of "content"
+    sanitize_control_tokens: bool | None = None  # None: as the checkpoint's tokenizer says
     add_special_tokens: bool = True
+    skip_special_tokens: bool | None = None  # None: skip only those that frame the text
     truncate: bool = False
     max_input_tokens: Length | None = None
     source_lang: str | None = None
@@ -116,6 +121,8 @@ UNSUPPORTED: dict[str, Any] = {
     "force_words_ids": None,
 }
 
+_UNSUPPORTED_SAMPLERS = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h")
+
 # In transformers, a caller's processor replaces the built-in one of the same class.
 _REPLACED_BY = {
     "RepetitionPenaltyLogitsProcessor": "repetition_penalty",
@@ -133,10 +140,20 @@ _REPLACED_BY = {
 def resolve(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Options:
     """The caller's options over the checkpoint's. `None` switches an option off."""
     merged = {**defaults, **given}
+    # A KV cache changes the speed and never the answer, so Tercet always uses one.
+    if not isinstance(merged.pop("use_cache", None), bool | None):
+        raise OptionError("Bad value for use_cache: Expected `bool`.")
     for name, value in merged.items():
         if name in UNSUPPORTED:
-            if value is not None and value != UNSUPPORTED[name]:
+            if value in (None, UNSUPPORTED[name]):
+                continue
+            if name in given:
                 raise OptionError(f"Tercet does not support the option {name}.")
+            if _takes_effect(name, merged):
+                raise OptionError(
+                    f"Tercet does not support the option {name}, which is {value!r} by default "
+                    f"here. {name}=None switches it off."
+                )
         elif name not in OPTION_NAMES:
             raise OptionError(f"Unknown option {name!r}.{suggestion(name, OPTION_NAMES)}")
     if merged.get("top_k", 0) is None:
@@ -153,24 +170,45 @@ def resolve(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Options:
         raise OptionError(f"Bad value for {place.rstrip('`')}: {problem}.") from None
 
 
+def _takes_effect(name: str, settings: Mapping[str, Any]) -> bool:
+    """transformers reads some of its options only in one decoding mode."""
+    samples, has_beams = bool(settings.get("do_sample")), settings.get("num_beams") not in (None, 1)
+    if name in _UNSUPPORTED_SAMPLERS:
+        return samples
+    if name == "penalty_alpha":
+        return not samples and not has_beams
+    if name == "diversity_penalty":
+        return has_beams and settings.get("num_beam_groups") not in (None, 1)
+    return has_beams or name != "num_beam_groups"
+
+
 def scoring_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Scores are the model's own, so only the options that shape its input apply."""
     for name in OPTION_NAMES[: OPTION_NAMES.index("bos_token_id")]:
         if name in given:
             raise OptionError(f"score gives unfiltered log-probabilities, and takes no {name}.")
     off = ("max_length", "num_beams", "num_return_sequences", "do_sample", "repetition_penalty")
-    return {**given, **dict.fromkeys(off)}
+    return {**dict.fromkeys(UNSUPPORTED), **given, **dict.fromkeys(off)}
 
 
-def checkpoint_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of a generation config that decide the answer, checked."""
+def generation_settings(config: Any) -> dict[str, Any]:
+    """The settings that decide the answer, from a `GenerationConfig` or a mapping like one."""
+    config = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(config, Mapping):
+        raise OptionError(
+            f"generation_config takes a GenerationConfig or a dict, not {type(config).__name__}."
+        )
     # `seed`, `template` and their like are not transformers' options, whatever a file says.
     theirs = OPTION_NAMES[: OPTION_NAMES.index("template")]
     wanted = {*theirs, *UNSUPPORTED} - {"seed", "logits_processor"}
-    defaults = {name: value for name, value in config.items() if name in wanted}
-    defaults = {name: value for name, value in defaults.items() if value is not None}
+    return {name: value for name, value in config.items() if name in wanted and value is not None}
+
+
+def checkpoint_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """An unsupported default with no effect is kept, since a call's options may give it one."""
+    defaults = generation_settings(config)
     resolve(defaults, {})
-    return {name: value for name, value in defaults.items() if name not in UNSUPPORTED}
+    return {name: value for name, value in defaults.items() if value != UNSUPPORTED.get(name)}
 
 
 def as_list(value: Any) -> list[Any]:

@@ -27,6 +27,8 @@ class Hypothesis:
     score: float
     finish_reason: FinishReason
     truncated: bool  # its input was cut
+    unknown_tokens: int = 0  # in its input, where the vocabulary could not spell the text
+    unknown_characters: str = ""  # the characters that the vocabulary lacks, each once
 
 
 class Strategy(Protocol):
@@ -98,11 +100,13 @@ class Search(ABC):
         best = sorted(self.endings, key=lambda ending: -ending.score)
         return [
             Hypothesis(
-                self._tokenizer.decode(history[start:], request.context),
+                self._tokenizer.decode(history[start:], request.context, request.options),
                 list(history[start:]),
                 score,
                 reason,
                 request.truncated,
+                request.unknown_tokens,
+                request.unknown_characters,
             )
             for score, history, reason in best[: request.options.num_return_sequences]
         ]

@@ -14,6 +14,10 @@ from runtime.request import Request
 _READING = (
     "template",
     "chat",
+    "chat_template_kwargs",
+    "tools",
+    "continue_final_message",
+    "sanitize_control_tokens",
     "add_special_tokens",
     "truncate",
     "max_input_tokens",
@@ -31,7 +35,9 @@ class EnsembleReader:
     def options(self, given: Mapping[str, Any]) -> Options:
         return self._members[0].reader.options(self._options_of(self._members[0], given))
 
-    def requests(self, items: Sequence[Any], given: Mapping[str, Any]) -> list[Request]:
+    def requests(
+        self, items: Sequence[Any], given: Mapping[str, Any], targets: Sequence[Any] | None = None
+    ) -> list[Request]:
         if any(map(is_token_ids, items)) and not all(x.shares_ids for x in self._members):
             raise InputError(
                 "These members have different vocabularies, so give them text, not ids."
@@ -40,11 +46,14 @@ class EnsembleReader:
             raise OptionError(
                 "Give either the ensemble's templates or a call's template, not both."
             )
-        by_member = [
-            member.reader.requests(items, self._options_of(member, given))
-            for member in self._members
+        leader, *others = self._members
+        leading = leader.reader.requests(items, self._options_of(leader, given), targets)
+        # Truncation leaves the others the same room to answer as the leader.
+        room = {"max_new_tokens": leading[0].options.max_new_tokens if leading else None}
+        following = [
+            x.reader.requests(items, self._options_of(x, given) | room, targets) for x in others
         ]
-        return [self._joined(own) for own in zip(*by_member, strict=True)]
+        return [self._joined(own) for own in zip(leading, *following, strict=True)]
 
     def scoring_requests(
         self, items: Sequence[Any], targets: Sequence[Any], given: Mapping[str, Any]
@@ -53,7 +62,7 @@ class EnsembleReader:
             raise OptionError(f"{self._method} cannot score a given text; mean and product can.")
         pairs = []
         for request, target in zip(
-            self.requests(items, scoring_options(given)), targets, strict=True
+            self.requests(items, scoring_options(given), targets), targets, strict=True
         ):
             ids = self._members[0].reader.target(request, target)
             for member, own in zip(self._members, request.members, strict=True):
@@ -66,7 +75,7 @@ class EnsembleReader:
             options = dict(given)
         else:
             options = {name: given[name] for name in (*_READING, *_LANGUAGES) if name in given}
-            options |= {"max_new_tokens": 1, "max_length": None, "num_return_sequences": 1}
+            options |= {"max_length": None, "num_return_sequences": 1}
         if any(x.reader.tokenizer.spec.languages for x in self._members):
             for name in () if member.reader.tokenizer.spec.languages else _LANGUAGES:
                 options.pop(name, None)
@@ -93,6 +102,8 @@ class EnsembleReader:
             max_length=max_length,
             limit_was_chosen=leader.limit_was_chosen and max_length == leader.max_length,
             truncated=any(request.truncated for request in own),
+            unknown_tokens=max(request.unknown_tokens for request in own),
+            unknown_characters="".join(dict.fromkeys("".join(x.unknown_characters for x in own))),
         )
 
     def _check(self, options: Options) -> None:

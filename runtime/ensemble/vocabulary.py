@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Collection, Sequence
 from functools import cached_property, lru_cache
 
-from runtime.text.codecs import BYTE_PIECE
+from runtime.text.codecs.base import BYTE_PIECE
 from runtime.text.tokenizer import Tokenizer
 
 # Special tokens stand for no text, so their keys begin with two bytes that text never holds.
@@ -30,7 +30,7 @@ class Vocabulary:
     def key(self, token: int) -> bytes:
         if token in self.ends:
             return END
-        if token in self.tokenizer.skipped or self.tokenizer.codec.piece(token) is None:
+        if token in self.tokenizer.special or self.tokenizer.codec.piece(token) is None:
             return _SPECIAL + (self.tokenizer.codec.piece(token) or f"{id(self)} {token}").encode()
         return self.tokenizer.spelling(token)
 

@@ -12,6 +12,8 @@ from filelock import FileLock, Timeout
 
 from runtime.errors import InputError
 
+JOB_VERSION = 2  # raised when the same job would write other rows
+
 
 class Progress(msgspec.Struct):
     """Kept beside the output, and saved only after the rows that it counts are on disk."""
@@ -23,6 +25,7 @@ class Progress(msgspec.Struct):
     size: int = 0
     output_hash: str = xxhash.xxh3_64_hexdigest(b"")
     writing: bool = False  # rows past `size` may be half written
+    version: int = 1
 
 
 class Output:
@@ -107,9 +110,11 @@ def _earlier_progress(path: Path, ledger: Path, made_from: dict[str, str]) -> Pr
                 f"{ledger} is in the way, and is not a job's record. {_START_AFRESH}"
             ) from None
     if not path.exists() or not path.stat().st_size:
-        return Progress(made_from)
+        return Progress(made_from, version=JOB_VERSION)
     if progress is None:
         raise InputError(f"{path} exists, and no job is known to have written it. {_START_AFRESH}")
+    if progress.version > JOB_VERSION:
+        raise InputError(f"{path} was begun by a later version of Tercet. Upgrade to continue it.")
     for what, digest in made_from.items():
         if progress.made_from.get(what) != digest:
             raise InputError(f"{path} was begun with another {what}. {_START_AFRESH}")

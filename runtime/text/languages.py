@@ -1,12 +1,15 @@
 """How multilingual models are told which languages to translate between."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
 from runtime.bundle import Frame, Languages
 from runtime.decoding.options import Options
 from runtime.errors import OptionError, suggestion
+
+UNTAGGED = ""  # as a target language: Marian's source gets no tag
 
 _NO_CODES = "This model has no language codes; leave out source_lang and target_lang."
 
@@ -23,7 +26,7 @@ def language_id(languages: Languages | None, code: str) -> int:
 
 def in_language(frame: Frame, languages: Languages | None, code: str | None) -> Frame:
     """A frame with its language token, if it has one, replaced by that of `code`."""
-    if code is None:
+    if not code:
         return frame
     new = language_id(languages, code)
     codes = set(languages.ids.values()) if languages else set()
@@ -33,7 +36,7 @@ def in_language(frame: Frame, languages: Languages | None, code: str | None) -> 
     return Frame(before=before, after=after)
 
 
-def aim(languages: Languages | None, options: Options, given: Collection[str]) -> Options:
+def aim(languages: Languages | None, options: Options, given: Mapping[str, Any]) -> Options:
     """The options with `target_lang` put in the model's own terms."""
     if languages is None:
         if options.source_lang or options.target_lang:
@@ -42,6 +45,11 @@ def aim(languages: Languages | None, options: Options, given: Collection[str]) -
     if languages.target_goes == "source_tag":
         if options.source_lang is not None:
             raise OptionError("This model takes no source_lang, only a target_lang.")
+        switched_off = any(
+            given.get(x, True) is None for x in ("target_lang", "forced_bos_token_id")
+        )
+        if switched_off and options.target_lang is None:
+            return msgspec.structs.replace(options, target_lang=UNTAGGED)
         return options
     name = {"first_token": "forced_bos_token_id", "start_token": "decoder_start_token_id"}[
         languages.target_goes

@@ -2,31 +2,35 @@
 
 from collections.abc import Sequence
 
-from runtime.text.codecs import BYTE_PIECE
-from runtime.text.tokenizer import CONTEXT_TOKENS, TIDIED, Tokenizer
+from runtime.decoding.options import Options
+from runtime.text.codecs.base import BYTE_PIECE, REPLACEMENT, UNKNOWN
+from runtime.text.tokenizer import CONTEXT_TOKENS, DEFAULTS, TIDIED, Tokenizer
 
 
 class TextStream:
     """Gives out only text that later tokens cannot change, so the pieces add up to `decode`."""
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, context: Sequence[int], options: Options = DEFAULTS
+    ) -> None:
         self._tokenizer = tokenizer
-        self._context = list(context[-CONTEXT_TOKENS:])
+        self._options = options
+        self._context = tokenizer.shown(context[-CONTEXT_TOKENS:], options)
         self._pending: list[int] = []
         self._untidied = ""
 
     def push(self, token: int) -> str:
         tokenizer = self._tokenizer
-        piece = tokenizer.codec.piece(token)
-        if piece is None or token in tokenizer.skipped:
+        if not (shown := tokenizer.shown([token], self._options)):
             return ""
-        self._pending.append(token)
+        self._pending += shown
         # A run of fallback bytes is decoded as one, so a later byte can still spoil it.
-        if tokenizer.spec.kind != "bytes" and BYTE_PIECE.fullmatch(piece):
+        is_byte = BYTE_PIECE.fullmatch(tokenizer.codec.piece(token) or "")
+        if is_byte and tokenizer.spec.kind != "bytes":
             return ""
-        text = tokenizer.decode_untidied(self._pending, self._context)
-        if not text or text.endswith("\ufffd"):
-            return ""
+        text = tokenizer.decode_shown(self._pending, self._context, self._options)
+        if not text or (text.endswith(REPLACEMENT) and shown != [UNKNOWN]):
+            return ""  # the next token may finish the character
         self._context = (self._context + self._pending)[-CONTEXT_TOKENS:]
         self._pending = []
         self._untidied += text
@@ -35,7 +39,7 @@ class TextStream:
         return tokenizer.tidy(text)
 
     def finish(self) -> str:
-        rest = self._tokenizer.decode_untidied(self._pending, self._context)
+        rest = self._tokenizer.decode_shown(self._pending, self._context, self._options)
         return self._tokenizer.tidy(self._untidied + rest)
 
     def _settled(self) -> int:

@@ -5,18 +5,22 @@ from functools import cached_property
 from pathlib import Path
 
 from runtime.bundle import Frame, TokenizerSpec
+from runtime.decoding.options import Options
 from runtime.errors import BundleError, InputError, TercetError, brief
 from runtime.text.codecs import CODECS
+from runtime.text.codecs.base import UNKNOWN
+from runtime.text.framing import Framing
 
 # What transformers' `clean_up_tokenization_spaces` closes up, in its order.
 TIDIED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 CONTEXT_TOKENS = 8  # more than any decoder looks back
+DEFAULTS = Options()
 
 
 class Tokenizer:
     def __init__(self, spec: TokenizerSpec, file: Callable[[str], Path]) -> None:
         self.spec = spec
-        self.skipped = frozenset(spec.skipped_ids)
+        self.special = frozenset(spec.skipped_ids)
         self._spellings: dict[int, bytes] = {}
         try:
             self.codec = CODECS[spec.kind](file)
@@ -24,6 +28,7 @@ class Tokenizer:
             raise
         except Exception as error:  # `tokenizers` raises nothing more specific
             raise BundleError(f"The bundle's tokenizer does not load: {brief(error)}") from error
+        self.framing = Framing(spec, self.codec)
 
     def encode(self, text: str, as_target: bool = False) -> list[int]:
         """The ids of `text`, with no special tokens added."""
@@ -35,20 +40,39 @@ class Tokenizer:
             ) from None
         return self.codec.encode(text, as_target)
 
-    def decode(self, ids: Sequence[int], context: Sequence[int] = ()) -> str:
-        """The text of `ids` without special tokens, spaced as it would be after `context`."""
-        return self.tidy(self.decode_untidied(ids, context))
+    def unknown_characters(self, stretches: Sequence[str]) -> str:
+        """The characters that the vocabulary lacks, in stretches that it could not spell."""
+        found = dict.fromkeys("".join(stretches))
+        # WordPiece gives up on a whole word, though it may lack only one of its letters.
+        lacking = [x for x in found if self.codec.unknown(x, self.encode(x), as_target=False)]
+        return "".join(lacking or found)
 
-    def decode_untidied(self, ids: Sequence[int], context: Sequence[int]) -> str:
-        lead = [token for token in context[-CONTEXT_TOKENS:] if token not in self.skipped]
-        while lead and self.continues_character(lead[0]):
-            del lead[0]
-        kept = [token for token in ids if token not in self.skipped]
-        if lead:
-            before, whole = self.codec.decode(lead), self.codec.decode(lead + kept)
+    def decode(
+        self, ids: Sequence[int], context: Sequence[int] = (), options: Options = DEFAULTS
+    ) -> str:
+        """The text of `ids`, spaced as it would be after `context`."""
+        shown, lead = self.shown(ids, options), self.shown(context[-CONTEXT_TOKENS:], options)
+        return self.tidy(self.decode_shown(shown, lead, options))
+
+    def shown(self, ids: Sequence[int], options: Options) -> list[int]:
+        """The ids that appear in decoded text, by `options.skip_special_tokens`."""
+        piece, skips = self.codec.piece, options.skip_special_tokens
+        if skips is not None:
+            return [x for x in ids if piece(x) is not None and not (skips and x in self.special)]
+        kept = [x for x in ids if not (x in self.special and self.framing.hides(x, options))]
+        return [UNKNOWN if x == self.framing.unknown_id or piece(x) is None else x for x in kept]
+
+    def decode_shown(self, ids: list[int], context: list[int], options: Options) -> str:
+        """The untidied text of ids that `shown` gave."""
+        # transformers drops bytes that make no character.
+        errors = "replace" if options.skip_special_tokens is None else "ignore"
+        while context and self.continues_character(context[0]):
+            context = context[1:]
+        if context:
+            before, whole = (self.codec.decode(x, errors) for x in (context, context + ids))
             if whole.startswith(before):
                 return whole[len(before) :]
-        return self.codec.decode(kept)
+        return self.codec.decode(ids, errors)
 
     def tidy(self, text: str) -> str:
         if self.spec.tidy_spaces:
@@ -77,10 +101,10 @@ class Tokenizer:
         return ids, self.codec.decode(ids)
 
 
-def find_frame(encode: Callable[[str, bool], list[int]]) -> Frame:
+def find_frame(encode: Callable[[str, bool], list[int]], text: str = "a b") -> Frame:
     """Find the special tokens by seeing where `encode(text, with special tokens)` puts them."""
-    bare, framed = encode("a b", False), encode("a b", True)
+    bare, framed = encode(text, False), encode(text, True)
     for start in range(len(framed) - len(bare) + 1):
-        if framed[start : start + len(bare)] == bare:
+        if bare and framed[start : start + len(bare)] == bare:
             return Frame(before=framed[:start], after=framed[start + len(bare) :])
-    raise TercetError("Tercet lacks tokenizers that put special tokens inside the text.")
+    raise TercetError("Tercet cannot tell where the tokenizer puts its special tokens.")

@@ -43,6 +43,7 @@ def _rope(kind, **settings):
     return _LLAMA | {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
 
 
+_ALTERNATING = ["full_attention", "sliding_attention"]
 _STRETCH = {"factor": 4.0, "original_max_position_embeddings": 150}
 
 # name: (model_type, config, tokenizer)
@@ -79,6 +80,11 @@ KINDS = {
     ),
     "llama-yarn": ("llama", _rope("yarn", **_STRETCH) | {"head_dim": 16}, tokenizers.byte_level),
     "mistral": ("mistral", _LLAMA | {"sliding_window": 7}, tokenizers.byte_level),
+    "ministral": (
+        "ministral",
+        _LLAMA | {"head_dim": 8, "sliding_window": 6, "layer_types": _ALTERNATING},
+        tokenizers.byte_level,
+    ),
     "qwen2": (
         "qwen2",
         _LLAMA | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},

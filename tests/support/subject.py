@@ -23,7 +23,7 @@ class Subject:
     report: object
 
     @classmethod
-    def converted(cls, model, tokenizer, source, save=True, **settings):
+    def converted(cls, model, tokenizer, source, /, save=True, **settings):
         if save:
             model.save_pretrained(source)
         folder = Path(tempfile.mkdtemp(dir=source.parent)) / "bundle"
@@ -41,7 +41,10 @@ class Subject:
     def assert_matches(self, inputs, model=None, **options):
         """Together, the inputs get the tokens and scores that eager mode gives each alone."""
         found = (model or self.model).search(inputs, **options)
-        for ids, hypotheses in zip(inputs, found, strict=True):
+        # `generate` takes this route, on which greedy decoding uses the shortlist.
+        unscored = (model or self.model).search(inputs, scored=False, **options)
+        for ids, hypotheses, quick in zip(inputs, found, unscored, strict=True):
+            assert [h.token_ids for h in quick] == [h.token_ids for h in hypotheses]
             expected, _ = eager.generate(self.eager, ids, **options)
             expected = [(row, score) for row, score in expected if score is None or score > -1e8]
             assert [h.token_ids for h in hypotheses] == [row for row, _ in expected]

@@ -1,50 +1,14 @@
-"""The bundle's tokenizer and whole generations against transformers'."""
+"""Whole generations against eager mode's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from convert.parity.reference import Generation
 from convert.parity.report import Check
-from convert.parity.samples import AWKWARD
 from runtime.decoding.search import Hypothesis
 from runtime.model import Model
-from runtime.text.tokenizer import Tokenizer
-
-_CHAT = [{"role": "user", "content": "What is a tercet?"}]
-
-
-def compare_tokenizer(original: Any, tokenizer: Tokenizer, samples: Sequence[str]) -> Check:
-    specials = " and ".join(tokenizer.spec.special_tokens.values())
-    texts = [*samples, *AWKWARD, f"{specials}again"]
-    failure = next(_tokenizer_differences(original, tokenizer, texts), None)
-    result = "differs" if failure else f"{len(texts)} texts identical"
-    return Check("tokenizer", "ids and decoded text", result, failure)
-
-
-def _tokenizer_differences(original: Any, tokenizer: Tokenizer, texts: list[str]) -> Iterator[str]:
-    frame = tokenizer.spec.source_frame
-    for text in texts:
-        want, got = (
-            original(text)["input_ids"],
-            [*frame.before, *tokenizer.encode(text), *frame.after],
-        )
-        if want != got:
-            yield f"The tokenizer gives {text[:60]!r} the ids {got[:20]}, not {want[:20]}."
-        ids = tokenizer.encode(text, as_target=True)
-        want, decoded = original.decode(ids, skip_special_tokens=True), tokenizer.decode(ids)
-        if want != decoded:
-            yield f"The tokenizer decodes {ids[:20]} as {decoded[:60]!r}, not {want[:60]!r}."
-    if tokenizer.spec.chat_template is not None:
-        from runtime.text.chat import render_chat
-
-        try:
-            want = original.apply_chat_template(_CHAT, add_generation_prompt=True, tokenize=False)
-        except Exception:  # a template may demand more than one plain message
-            return
-        if (prompt := render_chat(tokenizer.spec, _CHAT)) != want:
-            yield f"The chat template gives {prompt!r}, not {want!r}."
 
 
 def search_ids(model: Model, inputs: list[list[int]], options: dict[str, Any]) -> list[Hypothesis]:

@@ -1,0 +1,1 @@
+"""A checkpoint's tokenizer: reading it as the model was trained with it, and bundling it."""

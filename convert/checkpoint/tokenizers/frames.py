@@ -1,0 +1,57 @@
+"""The special tokens and language codes that a transformers tokenizer puts around a text."""
+
+import copy
+import sys
+from typing import Any
+
+from convert.checkpoint.tokenizers.probes import vocabulary_texts
+from runtime.bundle import Frame, Languages
+from runtime.text.tokenizer import find_frame
+
+
+def frame_of(tokenizer: Any, argument: str = "text") -> Frame:
+    def encode(text: str, framed: bool) -> list[int]:
+        return list(tokenizer(**{argument: text}, add_special_tokens=framed)["input_ids"])
+
+    # The vocabulary may have no Latin letters, and no unknown token for them either.
+    return find_frame(encode, " ".join(vocabulary_texts(tokenizer)[:1]) or "a b")
+
+
+def target_frame_of(tokenizer: Any, languages: Languages | None) -> Frame:
+    if languages is not None and languages.target_goes != "source_tag":
+        tokenizer = copy.copy(tokenizer)  # a target can be framed only once it has a language
+        tokenizer.tgt_lang = languages.default_target or next(iter(languages.ids))
+    frame = frame_of(tokenizer, "text_target")
+    if languages is not None and languages.target_goes == "start_token":
+        # mBART's labels end in the language, which training then moves to the start.
+        return Frame(after=[token for token in frame.after if token not in languages.ids.values()])
+    return frame
+
+
+def languages_of(tokenizer: Any) -> Languages | None:
+    name = type(tokenizer).__name__
+    if name == "MarianTokenizer":
+        tags = [tag for tag in tokenizer.encoder if tag.startswith(">>") and tag.endswith("<<")]
+        ids = {tag[2:-2]: tokenizer.encoder[tag] for tag in tags}
+        return Languages(ids=ids, target_goes="source_tag") if ids else None
+    if name == "M2M100Tokenizer":
+        ids = dict(tokenizer.lang_code_to_id)
+    elif name in ("NllbTokenizer", "MBartTokenizer", "MBart50Tokenizer"):
+        vocabulary = tokenizer.get_vocab()
+        stock = sys.modules[type(tokenizer).__module__].FAIRSEQ_LANGUAGE_CODES
+        # Fine-tunes add languages of their own, as special tokens of the same form.
+        own = [
+            token for token in tokenizer.all_special_tokens if token.replace("_", "", 1).isalpha()
+        ]
+        ids = {code: vocabulary[code] for code in (*stock, *own) if code in vocabulary}
+    else:
+        return None
+    return (
+        Languages(
+            ids=ids,
+            target_goes="start_token" if name == "MBartTokenizer" else "first_token",
+            default_target=tokenizer.tgt_lang if tokenizer.tgt_lang in ids else None,
+        )
+        if ids
+        else None
+    )

@@ -1,0 +1,41 @@
+"""The hashes that tell one job from another. Progress files hold them, so they must not change."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import make_dataclass
+from typing import Any
+
+import xxhash
+
+from runtime.bundle import Manifest, TokenizerSpec, describe_file
+from runtime.jobs.formats import FileFormat
+from runtime.jobs.input import InputFile
+
+_FIELDS = TokenizerSpec.__struct_fields__
+_FORMAT_1_FIELDS = _FIELDS[: _FIELDS.index("languages") + 1]
+
+
+def job_identity(
+    source: InputFile,
+    kind: FileFormat,
+    output_field: str,
+    options: Mapping[str, Any],
+    models: Sequence[object],
+) -> dict[str, str]:
+    settings = (sorted(options.items()), kind, source.field, output_field, source.encoding)
+    return {
+        "input": describe_file(source.path).xxh3 if source.path and source.size is not None else "",
+        "bundle": _hash(models),
+        "set of options": _hash(settings),
+    }
+
+
+def bundle_identity(manifest: Manifest) -> object:
+    """A later field counts only where it is set, so that an older bundle keeps its hash."""
+    spec = manifest.tokenizer
+    names = [name for name in _FIELDS if name in _FORMAT_1_FIELDS or getattr(spec, name)]
+    tokenizer = make_dataclass("TokenizerSpec", names)(*(getattr(spec, name) for name in names))
+    return manifest.files, manifest.generation, tokenizer
+
+
+def _hash(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(value).encode())

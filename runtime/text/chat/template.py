@@ -1,0 +1,106 @@
+"""Running a checkpoint's Jinja chat template in a sandbox."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from runtime.errors import InputError, brief
+
+Message = dict[str, Any]
+
+
+def render(source: str, messages: list[Message], variables: Mapping[str, Any]) -> str:
+    """`messages` and `variables` must be plain data: a template can call an object's methods."""
+    usual = {"tools": None, "documents": None, "add_generation_prompt": False}
+    try:
+        return _compile(source).render({**usual, **variables, "messages": messages})
+    except Exception as error:  # a template is a program, and can fail in any way
+        raise InputError(f"The chat template refused the messages: {brief(error)}") from error
+
+
+@lru_cache(maxsize=8)
+def literal_text(source: str) -> str:
+    """The text and string constants in a template, with a null character between them."""
+    tree = _compile(source).environment.parse(source)
+    texts = [node.data for node in tree.find_all(nodes.TemplateData)]
+    constants = [node.value for node in tree.find_all(nodes.Const)]
+    return "\0".join(text for text in texts + constants if isinstance(text, str))
+
+
+@lru_cache(maxsize=8)
+def _compile(source: str) -> Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(
+        raise_exception=_refuse,
+        strftime_now=lambda format: datetime.now().strftime(format),
+        dict=_DictMaker(),
+        namespace=_make_namespace,
+    )
+    try:
+        return environment.from_string(source)
+    except TemplateError as error:
+        raise InputError(f"The chat template is not valid Jinja: {brief(error)}") from error
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML. Templates expect these arguments, in this order."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+class _DictMaker:
+    """Stands in for `dict`, whose unbound methods would let a template change its inputs."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *items: Any, **named: Any) -> dict[Any, Any]:
+        return dict(*items, **named)
+
+
+class _PublicNamespace(Namespace):
+    """Python looks up attributes such as `__class__` here, so a template may not set them."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"A namespace cannot have the attribute {name!r}.")
+        super().__setitem__(name, value)
+
+
+def _make_namespace(*items: Any, **named: Any) -> Namespace:
+    namespace = _PublicNamespace()
+    for name, value in dict(*items, **named).items():
+        namespace[name] = value
+    return namespace
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks text for training masks, and renders as its content."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
