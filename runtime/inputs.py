@@ -97,6 +97,6 @@ def check_characters(text: str) -> None:
 
 def warn(message: str, category: type[TercetWarning] = TercetWarning) -> None:
     """The warning points at the first caller outside the runtime."""
-    callers = (frame.f_globals.get("__package__") or "" for frame, _ in walk_stack(currentframe()))
-    own = takewhile(lambda package: package.partition(".")[0] == __package__, callers)
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe()))
+    own = takewhile(lambda module: module.partition(".")[0] in (__package__, "functools"), callers)
     warnings.warn(message, category, stacklevel=1 + len(list(own)))

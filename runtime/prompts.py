@@ -16,6 +16,7 @@ from runtime.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from runtime.text.chat.prompt import ChatPrompt
 
+_CHAT_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message")
 _INSTRUCTION_ROLES = ("system", "developer")
 
 Cuttable = TypeVar("Cuttable", str, list[int], list[str])
@@ -53,8 +54,8 @@ class PromptBuilder:
             if options.template is not None:
                 raise InputError("template wraps text; chat messages have the model's own.")
             return self._from_chat(item) if fit is None else self._drop_turns(item, fit)
-        if not options.chat and (options.tools or options.chat_template_kwargs):
-            raise InputError("tools and chat_template_kwargs go with messages, or with chat=True.")
+        if not options.chat and (given := [x for x in _CHAT_OPTIONS if getattr(options, x)]):
+            raise InputError(f"{given[0]} goes with chat messages, or with chat=True.")
         return self._from_text(item) if fit is None else self._cut_text(item, fit)
 
     @cached_property

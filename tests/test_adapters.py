@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import runtime
 from convert.checkpoint import adapters
+from convert.checkpoint.merge_detection import is_merged
 from convert.errors import CheckpointError, ParityError, UnsupportedError
 from convert.pipeline import convert
 from convert.settings import Settings
@@ -113,16 +114,26 @@ def test_base_takes_the_place_of_a_quantized_or_missing_one(llama, tmp_path):
 
 
 @pytest.mark.parametrize("names", ["nothing", "itself", "another model"])
-@pytest.mark.parametrize("is_merged", [True, False])
-def test_a_folder_with_a_whole_model_and_an_adapter(llama, tiny, is_merged, names):
+@pytest.mark.parametrize("merged", [True, False])
+def test_a_folder_with_a_whole_model_and_an_adapter(llama, tiny, merged, names):
     model, folder = llama
     base = {"nothing": None, "itself": folder, "another model": tiny("llama", seed=1).source}[names]
     adapted = adapt(model, folder, base)
-    if is_merged:
+    if merged:
         model = adapted.merge_and_unload()
         model.save_pretrained(folder)
     subject = assert_converts_to(model, folder)
-    assert ("--base would" if is_merged else "--merged would") in subject.report.table()
+    assert ("--base would" if merged else "--merged would") in subject.report.table()
+
+
+@pytest.mark.parametrize("size", [1e-6, 3e-4, 1e-3, 0.1])
+def test_an_update_that_bf16_rounds_away_is_never_judged_wrongly(size):
+    generator = torch.Generator().manual_seed(0)
+    weight, update = torch.randn(2, 4000, 4000, generator=generator)
+    before, update = (0.2 * weight).bfloat16().float(), size * update
+    after = (before + update).bfloat16().float()
+    found = [is_merged([(x, update)]) for x in (before, after)]
+    assert found == ([False, True] if size > 3e-4 else [None, None])
 
 
 def test_a_flag_settles_whether_an_adapter_is_merged(llama, tmp_path):

@@ -97,6 +97,8 @@ def test_the_options_reach_the_model(subject):
         prompt(subject, [QUESTION], chat_template_kwargs={"enable_thinkng": False})
     with pytest.raises(runtime.InputError, match="chat=True"):
         subject.model.generate("plain text", tools=TOOLS)
+    with pytest.raises(runtime.OptionError, match="get_json_schema"):
+        subject.model.generate([QUESTION], tools=[len])
 
 
 def test_messages_in_openais_form(subject):

@@ -183,6 +183,14 @@ def test_a_korean_bart_whose_rebuilt_tokenizer_reads_nothing(folder, version):
     assert text_of(subject, own.encode(lines[1]).ids) == lines[1]
 
 
+def test_blenderbot_ends_its_input_as_version_4_did(folder):
+    own = tokenizers.byte_level(folder).backend_tokenizer
+    own.model.save(str(folder))
+    save_as_version_4(folder, "BlenderbotTokenizer", add_prefix_space=True, mask_token=None)
+    subject = converted(folder, "blenderbot", own.get_vocab_size())
+    assert ids_of(subject, "the road") == [*own.encode(" the road").ids, 2]
+
+
 def test_special_tokens_saved_as_dictionaries(folder):
     own = tokenizers.byte_level(folder).backend_tokenizer
     own.model.save(str(folder))

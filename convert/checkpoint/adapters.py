@@ -14,6 +14,7 @@ from convert.checkpoint import eager
 from convert.checkpoint.adapter_settings import read_adapter_settings
 from convert.checkpoint.config import CONFIG_FILE, GENERATION_FILE
 from convert.checkpoint.hub import ADAPTER_FILES, Location
+from convert.checkpoint.merge_detection import is_merged
 from convert.checkpoint.quantization_settings import quantization_settings
 from convert.checkpoint.source import Checkpoint
 from convert.checkpoint.tensors import Tensors, in_memory, open_tensors, read_json, sha256_of
@@ -89,24 +90,14 @@ class AdaptedCheckpoint(Checkpoint):
         return model
 
     def is_merged_already(self) -> bool | None:
-        """Whether the base's weights hold the adapter's update, or None if that cannot be told.
-
-        An update is nearly orthogonal to the weights that it was trained on. So the weights'
-        projection on it is near 1 after a merge, and near 0 before one.
-        """
+        """Whether the base's weights hold the adapter's update, or None if that cannot be told."""
         if str(self._settings.get("init_lora_weights")).startswith(_STARTS_FROM_ITS_BASE):
             return None
-        overlap = size = variance = 0.0
-        for layer in self._adapted().modules():
-            if isinstance(layer, peft.tuners.lora.Linear):
-                update = layer.get_delta_weight("default").detach()
-                products = layer.get_base_layer().weight.detach() * update
-                overlap, size = overlap + float(products.sum()), size + float(update.norm()) ** 2
-                variance += float(products.norm()) ** 2
-        if not size or variance**0.5 > 0.2 * size:
-            return None
-        projection = overlap / size
-        return True if abs(projection - 1) < 0.3 else False if abs(projection) < 0.3 else None
+        layers = (x for x in self._adapted().modules() if isinstance(x, peft.tuners.lora.Linear))
+        with torch.no_grad():
+            return is_merged(
+                (x.get_base_layer().weight, x.get_delta_weight("default")) for x in layers
+            )
 
     def _auto_adapted(self) -> Any | None:
         """By `AutoPeftModel`, which finds the base itself. None where it cannot load the folder."""

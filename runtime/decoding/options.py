@@ -156,6 +156,10 @@ def resolve(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Options:
                 )
         elif name not in OPTION_NAMES:
             raise OptionError(f"Unknown option {name!r}.{suggestion(name, OPTION_NAMES)}")
+    if any(map(callable, as_list(merged.get("tools")))):
+        raise OptionError(
+            "tools takes JSON schemas. transformers.utils.get_json_schema makes one of a function."
+        )
     if merged.get("top_k", 0) is None:
         merged["top_k"] = 0
     for processor in as_list(merged.get("logits_processor")):

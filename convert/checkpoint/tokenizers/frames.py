@@ -8,6 +8,28 @@ from convert.checkpoint.tokenizers.probes import vocabulary_texts
 from runtime.bundle import Frame, Languages
 from runtime.text.tokenizer import find_frame
 
+# What these classes added in version 4. Without a tokenizer.json, version 5 adds nothing.
+_VERSION_4_FRAMES = {
+    "Llama": {"add_bos_token": True},
+    "CodeLlama": {"add_bos_token": True},
+    "Blenderbot": {"add_eos_token": True},
+    "Barthez": {"add_bos_token": True, "add_eos_token": True},
+}
+
+
+def frame_as_version_4(
+    tokenizer: Any, class_name: str, settings: dict[str, Any], has_json: bool
+) -> None:
+    family = class_name.partition("Tokenizer")[0]
+    wanted = {} if has_json else _VERSION_4_FRAMES.get(family, {})
+    if family.endswith("Llama"):  # whose settings overruled even a tokenizer.json
+        wanted = wanted | settings
+    frame = frame_of(tokenizer)
+    now = {"add_bos_token": bool(frame.before), "add_eos_token": bool(frame.after)}
+    if any(wanted.get(name, value) != value for name, value in now.items()):
+        for name, value in now.items():
+            setattr(tokenizer, name, wanted.get(name, value))
+
 
 def frame_of(tokenizer: Any, argument: str = "text") -> Frame:
     def encode(text: str, framed: bool) -> list[int]:

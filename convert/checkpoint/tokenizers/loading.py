@@ -21,6 +21,8 @@ from convert.errors import CheckpointError, UnsupportedError, reading
 from runtime.bundle import Frame, Languages
 
 _TOKENIZER_JSON = "tokenizer.json"
+# These leave the text to their SentencePiece model. Others, such as ALBERT's, edit it first.
+_PLAIN_PIECES = ("T5", "Llama", "MBart", "Nllb", "Pegasus", "Barthez", "XLMRoberta", "Tokenizers")
 
 
 @dataclass(frozen=True)
@@ -94,33 +96,21 @@ def _own_tokenizer(
     """The file that defines the tokenizer, and a tokenizer that follows it."""
     if rebuilt is not None and not hasattr(rebuilt, "backend_tokenizer"):
         return "transformers", rebuilt  # a Python class, which runs its files as they are
-    has_json, pieces = (folder / _TOKENIZER_JSON).is_file(), getattr(rebuilt, "vocab_file", None)
+    settings, has_json = files.read_settings(folder), (folder / _TOKENIZER_JSON).is_file()
+    named = str(settings.get("tokenizer_class") or type(rebuilt).__name__)
+    own = rebuilt
     if has_json:
         own = from_tokenizer_json(folder, rebuilt, getattr(config, "vocab_size", 0))
-        if has_languages:  # the file holds only the language that was set when it was saved
-            own.backend_tokenizer.post_processor = rebuilt.backend_tokenizer.post_processor
-        elif not is_recent:
-            _frame_as_llama_did(own, rebuilt, files.read_settings(folder), {})
+    if has_languages:  # a file holds only the language that was set when it was saved
+        own.backend_tokenizer.post_processor = rebuilt.backend_tokenizer.post_processor
+    elif not is_recent:
+        frames.frame_as_version_4(own, named, settings, has_json)
+    if has_json:
         return _TOKENIZER_JSON, own
-    if str(pieces).endswith(".model"):
-        if not is_recent:
-            _frame_as_llama_did(
-                rebuilt, rebuilt, files.read_settings(folder), {"add_bos_token": True}
-            )
-        return Path(str(pieces)).name, PieceTokenizer(Path(str(pieces)), rebuilt)
+    pieces = Path(getattr(rebuilt, "vocab_file", None) or "")
+    if pieces.suffix == ".model" and type(rebuilt).__name__.startswith(_PLAIN_PIECES):
+        return pieces.name, PieceTokenizer(pieces, rebuilt)
     return "transformers", rebuilt
-
-
-def _frame_as_llama_did(
-    tokenizer: Any, rebuilt: Any, settings: dict[str, Any], defaults: dict[str, bool]
-) -> None:
-    """In version 4, Llama's class took its start and end tokens from these two settings."""
-    if str(settings.get("tokenizer_class") or type(rebuilt).__name__).startswith("Llama"):
-        frame, wanted = frames.frame_of(tokenizer), defaults | settings
-        now = {"add_bos_token": bool(frame.before), "add_eos_token": bool(frame.after)}
-        if any(wanted.get(name, value) != value for name, value in now.items()):
-            for name, value in now.items():
-                setattr(tokenizer, name, wanted.get(name, value))
 
 
 def _first_difference(own: Any, rebuilt: Any) -> str | None:
