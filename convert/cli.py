@@ -72,9 +72,20 @@ def convert(
     min_agreement: MinAgreement = None,
 ) -> None:
     """Convert a checkpoint to a bundle, and prove that it matches eager mode."""
-    inputs = _read_samples(InputFile(samples, input_format, field, encoding))
-    limits, files = (tolerance, max_kl, min_agreement), (revision, subfolder, tokenizer, base)
-    settings = Settings(format, layout, precision, inputs, *limits, *files, merged)
+    settings = Settings(
+        format,
+        layout,
+        precision,
+        samples=_read_samples(InputFile(samples, input_format, field, encoding)),
+        tolerance=tolerance,
+        max_kl=max_kl,
+        min_agreement=min_agreement,
+        revision=revision,
+        subfolder=subfolder,
+        tokenizer=tokenizer,
+        base=base,
+        merged=merged,
+    )
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up
     _quieten_libraries()
     from convert import pipeline
@@ -113,9 +124,17 @@ def parity(
     min_agreement: MinAgreement = None,
 ) -> None:
     """Compare a bundle with eager mode. Exits 0 on a pass, 1 on drift, 2 on any other error."""
-    inputs = _read_samples(InputFile(samples, input_format, field, encoding))
-    limits, files = (tolerance, max_kl, min_agreement), (revision, subfolder, tokenizer, base)
-    settings = Settings("onnx", None, None, inputs, *limits, *files, merged)
+    settings = Settings(
+        samples=_read_samples(InputFile(samples, input_format, field, encoding)),
+        tolerance=tolerance,
+        max_kl=max_kl,
+        min_agreement=min_agreement,
+        revision=revision,
+        subfolder=subfolder,
+        tokenizer=tokenizer,
+        base=base,
+        merged=merged,
+    )
     _quieten_libraries()
     from convert.parity.recheck import recheck
 

@@ -234,7 +234,7 @@ def test_defaults_that_only_choose_how_transformers_computes(build):
     model, tokenizer, folder = build("llama")
     model.save_pretrained(folder)
     settings = {"use_cache": False, "cache_implementation": "static", "prompt_lookup_num_tokens": 3}
-    edit_json(folder / "generation_config.json", **settings)
+    edit_json(folder / "generation_config.json", low_memory=True, **settings)
     edit_json(folder / "config.json", use_cache=False, return_dict=False)
     subject = Subject.converted(model, tokenizer, folder, save=False)
     subject.assert_matches([subject.ids(6)], max_new_tokens=4)
@@ -263,7 +263,8 @@ def test_weight_names_under_a_training_wrapper(build, kind, rename):
     model, tokenizer, folder = build(kind)
     model.save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
-    save_file({rename(name): x for name, x in tensors.items()}, folder / "model.safetensors")
+    renamed = {rename(name): x for name, x in tensors.items()}
+    save_file(renamed | {"v_head.summary.bias": torch.ones(1)}, folder / "model.safetensors")
     subject = Subject.converted(model, tokenizer, folder, save=False)
     subject.assert_matches([subject.ids(6)], max_new_tokens=6)
 

@@ -244,7 +244,7 @@ def test_a_huge_or_undecodable_line_fails_alone(job, expected, monkeypatch):
 )
 def test_a_file_that_cannot_be_read_is_a_message_and_no_output(job, name, content, flags, named):
     outcome, written = job(name, content, *flags)
-    assert (outcome.status, named in outcome.err, written or "") == (2, True, "")
+    assert (outcome.status, named in outcome.err, written) == (2, True, None)
 
 
 def test_it_never_overwrites_its_input_or_an_unrelated_file(subject, job, tmp_path):

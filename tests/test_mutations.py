@@ -15,7 +15,7 @@ from convert.checkpoint import source
 from convert.errors import CheckpointError, ParityError, UnsupportedError
 from convert.families import FAMILY_OF
 from convert.families.weights import Weights
-from convert.parity import check
+from convert.parity import check, reference
 from convert.precision import choose
 from tests.support import eager, models
 from tests.support.files import copy_of, edit_json
@@ -160,6 +160,13 @@ def test_a_misread_window_fails_however_wide_it_is(build, monkeypatch, precision
     monkeypatch.setattr("convert.families.llama._window", lambda *_: wrong)
     with pytest.raises(ParityError, match="after 428 tokens"):
         Subject.converted(model, tokenizer, folder, precision=precision)
+
+
+def test_a_window_counts_wherever_the_config_keeps_it():
+    parts = {"encoder": {"sliding_window": 512}, "decoder": {"sliding_window": 2048}}
+    assert reference._reach(transformers.T5GemmaConfig(**parts)) == 2048
+    assert reference._reach(transformers.T5Config(relative_attention_max_distance=300)) == 300
+    assert reference._reach(transformers.Qwen2Config(sliding_window=4096)) == 0
 
 
 def test_a_tensor_that_the_bundle_lacks_fails_parity(tiny, tmp_path, monkeypatch):

@@ -183,6 +183,26 @@ def test_a_korean_bart_whose_rebuilt_tokenizer_reads_nothing(folder, version):
     assert text_of(subject, own.encode(lines[1]).ids) == lines[1]
 
 
+def test_settings_that_training_left_in_the_file_are_switched_off(folder):
+    own = tokenizers.byte_level(folder).backend_tokenizer
+    expected = own.encode(LINES[0]).ids
+    own.model.dropout = 0.5
+    own.enable_truncation(4)
+    own.enable_padding(length=99, pad_id=1, pad_token="<pad>")
+    own.save(str(folder / "tokenizer.json"))
+    assert ids_of(converted(folder, "gpt2", own.get_vocab_size()), LINES[0]) == expected
+
+
+def test_a_tokenizer_json_that_the_models_class_cannot_load(folder):
+    words = {word: id for id, word in enumerate(["<pad>", "</s>", "<unk>", "C", "=", "O"])}
+    own = library.Tokenizer(library.models.WordLevel(words, unk_token="<unk>"))
+    own.pre_tokenizer = library.pre_tokenizers.Split("", "isolated")
+    own.save(str(folder / "tokenizer.json"))
+    subject = converted(folder, "t5", 40)
+    assert ids_of(subject, "C=ON") == [3, 4, 5, 2]
+    assert "The bundle follows the file" in subject.report.table()
+
+
 def test_blenderbot_ends_its_input_as_version_4_did(folder):
     own = tokenizers.byte_level(folder).backend_tokenizer
     own.model.save(str(folder))

@@ -29,7 +29,7 @@ _HARMLESS = re.compile(
 def unwrapped_names(names: Collection[str], base_prefix: str) -> dict[str, str]:
     """Each name as the model itself has it. `base_prefix` is where it keeps its base model."""
     cleaned = {name: _WRAPPER.sub("", name) for name in names}
-    paths = [name.split(".") for name in cleaned.values()]
+    paths = [name.split(".") for name in cleaned.values() if not _HARMLESS.search(name)]
     levels = zip(*(path[:-1] for path in paths), strict=False)
     shared = [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, levels)]
     # When the head is tied, every name in the file begins with the base model's.

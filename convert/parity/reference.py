@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from convert.checkpoint.source import Checkpoint
+from convert.errors import reading
 from convert.parity.samples import Case
 from runtime.backends.cache import cache_names
 from runtime.backends.step import Array, pad_right
@@ -22,6 +23,7 @@ _PLAIN_GENERATION = {
     "cache_implementation": None,
     "prompt_lookup_num_tokens": None,
     "prefill_chunk_size": None,
+    "low_memory": None,
 }
 
 
@@ -49,12 +51,7 @@ class Reference:
     @property
     def reach(self) -> int:
         """The distance at which attention changes: a sliding window, or T5's last bucket."""
-        config = self.model.config
-        slides = "sliding_attention" in (
-            getattr(config, "layer_types", None) or ["sliding_attention"]
-        )
-        window = getattr(config, "sliding_window", None) if slides else None
-        return window or getattr(config, "relative_attention_max_distance", None) or 0
+        return _reach(self.model.config)
 
     @torch.no_grad()
     def tensors(self, case: Case, scored: list[int]) -> dict[str, Array]:
@@ -115,7 +112,7 @@ class Reference:
         return Generation(ids, options, tokens, [step[0].numpy() for step in output.scores], None)
 
     def _generate(self, **arguments: Any) -> Any:
-        with warnings.catch_warnings():
+        with reading("the generation settings with transformers"), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # such as that min_length cannot be met in so few steps
             return self.model.generate(
                 cache=self._new_cache(), return_dict_in_generate=True, **arguments
@@ -135,6 +132,14 @@ class Reference:
         if self._has_encoder:
             return transformers.EncoderDecoderCache(own, transformers.DynamicCache())
         return own
+
+
+def _reach(config: Any) -> int:
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    window = getattr(config, "sliding_window", None) if "sliding_attention" in kinds else None
+    parts = filter(None, (getattr(config, name, None) for name in config.sub_configs))
+    own = window or getattr(config, "relative_attention_max_distance", None) or 0
+    return max([own, *map(_reach, parts)])
 
 
 def _padded(rows: Sequence[list[int]]) -> dict[str, torch.Tensor]:

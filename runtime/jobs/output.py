@@ -10,7 +10,7 @@ import msgspec
 import xxhash
 from filelock import FileLock, Timeout
 
-from runtime.errors import InputError
+from runtime.errors import InputError, TercetError
 
 JOB_VERSION = 2  # raised when the same job would write other rows
 
@@ -88,12 +88,17 @@ def resumable(path: Path, made_from: dict[str, str]) -> Iterator[Output]:
         lock.acquire(blocking=False)
     except Timeout:
         raise InputError(f"Another job is writing {path}.") from None
+    is_new = not path.exists()
     try:
         progress = _earlier_progress(path, ledger, made_from)
         with path.open("a+b") as file:
             output = Output(file, progress, ledger)
             output.take_up(path)
             yield output
+    except TercetError:
+        if is_new and path.exists() and not path.stat().st_size:
+            path.unlink()
+        raise
     finally:
         lock.release()
         with suppress(OSError):

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ DECISIVE_FILES = (
     "additional_chat_templates/*.jinja",
 )
 OTHER_FILES = (*_VOCABULARIES[1:], "merges.txt", "dict.txt")
+# Dropout cuts words at random, which is meant for training alone.
+_BPE_DROPOUT = re.compile(rb'"dropout":\s*0\.\d+')
 
 
 def vocabulary_files(folder: Path) -> list[str]:
@@ -56,6 +59,8 @@ def copy_repaired(folder: Path, copy: Path) -> None:
         data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
         if path.name in _SETTINGS:
             data = json.dumps(_with_typed_tokens(read_json(path))).encode()
+        elif path.name == "tokenizer.json":
+            data = _BPE_DROPOUT.sub(b'"dropout": null', data, count=1)
         target = copy / path.relative_to(folder)
         target.parent.mkdir(exist_ok=True)
         target.write_bytes(data)

@@ -48,20 +48,21 @@ def load_tokenizer(folder: Path, config: Any) -> SourceTokenizer:
         rebuilt = _rebuilt(copy, config, folder)
         languages = frames.languages_of(rebuilt)
         file, own = _own_tokenizer(copy, rebuilt, config, is_recent, languages is not None)
-        example = rebuilt and own is not rebuilt and _first_difference(own, rebuilt)
+        difference = _difference(file, own, rebuilt)
         follows_file = rebuilt is None or not is_recent or _loses_text(rebuilt, own)
         chosen: Any = own if follows_file else rebuilt
         if chosen.split_special_tokens:
             raise UnsupportedError(f"Tercet lacks split_special_tokens, which {folder} sets.")
         is_json = follows_file and file == _TOKENIZER_JSON
+        followed = "the file" if follows_file else "transformers 5, which saved the checkpoint"
         return SourceTokenizer(
             chosen,
             frames.target_frame_of(rebuilt if languages else chosen, languages),
             languages,
             file if follows_file else "transformers",
             tokenizers.Tokenizer.from_file(str(copy / file)) if is_json else None,
-            None if example else rebuilt,
-            _note(file, example, follows_file) if example else None,
+            None if difference else rebuilt,
+            difference and f"{difference} The bundle follows {followed}.",
         )
 
 
@@ -113,10 +114,15 @@ def _own_tokenizer(
     return "transformers", rebuilt
 
 
-def _first_difference(own: Any, rebuilt: Any) -> str | None:
-    """The shortest text to which the two give different ids, quoted."""
-    texts = sorted(probe_texts(own), key=lambda text: (not text.strip(), len(text)))
-    return next((repr(x[:50]) for x in texts if _ids(own, x) != _ids(rebuilt, x)), None)
+def _difference(file: str, own: Any, rebuilt: Any | None) -> str | None:
+    """A sentence with the shortest text to which the two give different ids."""
+    if rebuilt is None:
+        return f"transformers 5 cannot load the checkpoint's {file}."
+    texts = [] if own is rebuilt else probe_texts(own)
+    for text in sorted(texts, key=lambda text: (not text.strip(), len(text))):
+        if _ids(own, text) != _ids(rebuilt, text):
+            return f"transformers 5 and the checkpoint's {file} tokenize {text[:50]!r} differently."
+    return None
 
 
 def _ids(tokenizer: Any, text: str) -> list[int] | None:
@@ -135,10 +141,3 @@ def _loses_text(rebuilt: Any, own: Any) -> bool:
         return len("".join(decoded.split()))
 
     return own is not rebuilt and kept(rebuilt) < kept(own) / 2
-
-
-def _note(file: str, example: str, follows_file: bool) -> str:
-    differs = f"transformers 5 and the checkpoint's {file} tokenize {example} differently."
-    if follows_file:
-        return f"{differs} The bundle follows the file."
-    return f"{differs} The bundle follows transformers 5, which saved the checkpoint."
