@@ -158,8 +158,8 @@ def test_the_traced_route(tmp_path, name):
     expected = eager.log_probs(subject.eager, inputs[1], target)
     assert subject.model.score(inputs[1], target) == pytest.approx(expected, abs=5e-4)
     assert_standard(subject.bundle, opset=18)
-    parameters = sum(tensor.numel() for tensor in subject.eager.parameters())
-    assert (subject.bundle / "weights.bin").stat().st_size < 1.35 * 4 * parameters
+    values = sum(x.numel() for x in (*subject.eager.parameters(), *subject.eager.buffers()))
+    assert (subject.bundle / "weights.bin").stat().st_size < 1.35 * 4 * values
 
 
 @pytest.mark.parametrize("name", quick_if(_REFUSED, ["bigbird_pegasus", "nllb-moe"]))
