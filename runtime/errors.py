@@ -20,6 +20,10 @@ class InputError(TercetError, ValueError):
     """A text, a list of token ids or an input file cannot be used."""
 
 
+class TemplateLimitError(InputError):
+    """A chat template took too much time or memory."""
+
+
 class OptionError(TercetError, ValueError):
     """An option is unknown, unsupported or out of range."""
 

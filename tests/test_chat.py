@@ -8,6 +8,7 @@ import pytest
 import runtime
 from convert.errors import ParityError
 from convert.parity.conversations import CONVERSATIONS
+from runtime import limits
 from runtime.text.chat import messages as chat_messages
 from runtime.text.chat import prompt as chat_prompt
 from runtime.text.chat.template import render
@@ -143,6 +144,48 @@ def test_the_sandbox_refuses_what_transformers_does(subject, attack):
         subject.tokenizer.apply_chat_template([QUESTION], chat_template=attack)
     with pytest.raises(runtime.InputError):
         render(attack, [dict(QUESTION)], {})
+
+
+@pytest.mark.parametrize(
+    "runaway",
+    [
+        "{% for a in range(100000) %}{% for b in range(100000) %}{% endfor %}{% endfor %}",
+        "{% set x = range(99999) | list %}"
+        "{% for a in x %}{% for b in x if false %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}"
+        "{{ f(60) }}",
+        "{% set x = namespace(s='ab') %}"
+        "{% for _ in range(60) %}{% set x.s = x.s ~ x.s %}{% endfor %}",
+        "{% set s = 'a' * 9999999 %}{% for _ in range(99999) %}{{ s }}{% endfor %}",
+        "{{ 'a' * 99999999999 }}",
+        "{{ 9 ** 99999999999 }}",
+    ],
+)
+def test_a_template_cannot_run_for_ever(monkeypatch, runaway):
+    monkeypatch.setattr(limits, "MAX_TEMPLATE_SECONDS", 0.2)
+    with pytest.raises(runtime.InputError, match=r"ran for more than|size is over"):
+        render(runaway, [QUESTION], {})
+
+
+def test_a_runaway_template_does_not_hang_a_conversion(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TEMPLATE_SECONDS", 0.05)
+    runaway = "{% for a in range(100000) %}{% for b in range(100000) %}{% endfor %}{% endfor %}"
+    with pytest.raises(runtime.InputError, match="ran for more than"):
+        chat_model(tmp_path / "model", runaway)
+
+
+def test_loops_in_the_sandbox_behave_as_jinjas_own(subject):
+    template = (
+        "{% for m in messages[::-1] if m.role %}{{ loop.index0 }}/{{ loop.length }} {{ loop.last }}"
+        "{% if loop.previtem is defined %}{{ loop.previtem.role }}{% break %}{% endif %}"
+        "{% endfor %}"
+        "{% for x in [1, [2, 3]] recursive %}{{ loop(x) if x is iterable else x * 2 }}{% endfor %}"
+        "{% for k, v in missing %}{% else %}none{% endfor %}"
+        "{% set a, b = 2 ** 3, '-' * 2 %}{{ a }}{{ b }}"
+    )
+    chat = [QUESTION] * 3
+    theirs = subject.tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
+    assert [render(template, chat, {}) for _ in range(2)] == [theirs] * 2
 
 
 @pytest.mark.parametrize("fault", ["None values", "an error"])

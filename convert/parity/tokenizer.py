@@ -9,7 +9,7 @@ from convert.checkpoint.tokenizers.probes import probe_texts, vocabulary_ids
 from convert.parity.conversations import CONVERSATIONS
 from convert.parity.report import Check
 from runtime.decoding.options import Options
-from runtime.errors import InputError
+from runtime.errors import InputError, TemplateLimitError
 from runtime.inputs import Input, is_chat
 from runtime.prompts import PromptBuilder
 from runtime.text.languages import UNTAGGED
@@ -49,6 +49,8 @@ def _our_ids(ours: Tokenizer, item: Any, **options: Any) -> list[int] | None:
         with warnings.catch_warnings(action="ignore"):  # that the template has no use for tools
             builder = PromptBuilder(ours, Options(target_lang=UNTAGGED, **options))
             return builder.build(item, mask=None, fit=None).ids
+    except TemplateLimitError:  # transformers has no such limit, and would never return
+        raise
     except InputError:
         return None
 
@@ -105,10 +107,9 @@ def _compare_chats(theirs: Any, ours: Tokenizer, own: list[Any]) -> Check:
     accepted, failure = 0, None
     chats = [*CONVERSATIONS, *((x, {}) for x in own if _is_in_plain_form(x))]
     for messages, options in chats:
-        # A template may read the clock, so transformers is asked both before and after.
-        before = _their_chat_ids(theirs, messages, options)
-        got = _our_ids(ours, messages, **options)
-        want = before if before == got else _their_chat_ids(theirs, messages, options)
+        got, want = _our_ids(ours, messages, **options), _their_chat_ids(theirs, messages, options)
+        if got != want:  # a template may read the clock, which may have just moved on
+            got = _our_ids(ours, messages, **options)
         accepted += want is not None
         if want != got and failure is None:
             roles = ", ".join(message["role"] for message in messages)

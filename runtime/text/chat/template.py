@@ -7,13 +7,11 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
-from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
 
-from runtime.errors import InputError, brief
+from runtime.errors import InputError, TemplateLimitError, brief
+from runtime.text.chat import sandbox
 
 Message = dict[str, Any]
 
@@ -22,7 +20,9 @@ def render(source: str, messages: list[Message], variables: Mapping[str, Any]) -
     """`messages` and `variables` must be plain data: a template can call an object's methods."""
     usual = {"tools": None, "documents": None, "add_generation_prompt": False}
     try:
-        return _compile(source).render({**usual, **variables, "messages": messages})
+        return sandbox.run(_compile(source), {**usual, **variables, "messages": messages})
+    except TemplateLimitError:
+        raise
     except Exception as error:  # a template is a program, and can fail in any way
         raise InputError(f"The chat template refused the messages: {brief(error)}") from error
 
@@ -38,18 +38,16 @@ def literal_text(source: str) -> str:
 
 @lru_cache(maxsize=8)
 def _compile(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
+    environment = sandbox.Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
     )
     environment.filters["tojson"] = _to_json
     environment.globals.update(
         raise_exception=_refuse,
         strftime_now=lambda format: datetime.now().strftime(format),
-        dict=_DictMaker(),
-        namespace=_make_namespace,
     )
     try:
-        return environment.from_string(source)
+        return environment.bounded_template(source)
     except TemplateError as error:
         raise InputError(f"The chat template is not valid Jinja: {brief(error)}") from error
 
@@ -69,31 +67,6 @@ def _to_json(
 
 def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
-
-
-class _DictMaker:
-    """Stands in for `dict`, whose unbound methods would let a template change its inputs."""
-
-    fromkeys = staticmethod(dict.fromkeys)
-
-    def __call__(self, /, *items: Any, **named: Any) -> dict[Any, Any]:
-        return dict(*items, **named)
-
-
-class _PublicNamespace(Namespace):
-    """Python looks up attributes such as `__class__` here, so a template may not set them."""
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if str(name).startswith("_"):
-            raise SecurityError(f"A namespace cannot have the attribute {name!r}.")
-        super().__setitem__(name, value)
-
-
-def _make_namespace(*items: Any, **named: Any) -> Namespace:
-    namespace = _PublicNamespace()
-    for name, value in dict(*items, **named).items():
-        namespace[name] = value
-    return namespace
 
 
 class _Generation(Extension):
