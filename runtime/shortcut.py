@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,22 +21,41 @@ BundlePath = str | os.PathLike[str]
 _ENSEMBLE_OPTIONS = ("weights", "method", "templates", "steps", "learning_rate")
 
 
+@dataclass
+class _Entry:
+    stamp: Hashable
+    model: Model | None = None
+    loading: threading.Lock = field(default_factory=threading.Lock)
+
+
 class _Recent:
     """The models last used. One that drops out is freed when its calls end."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._models: OrderedDict[Hashable, tuple[Hashable, Model]] = OrderedDict()
+        self._lock = threading.Lock()
+        self._models: dict[Hashable, _Entry] = {}  # the least recently used first
 
     def get(self, key: Hashable, stamp: Hashable, make: Callable[[], Model]) -> Model:
         with self._lock:
-            if key not in self._models or self._models[key][0] != stamp:
-                self._models.pop(key, None)
-                self._models[key] = stamp, make()
-            self._models.move_to_end(key)
-            while len(self._models) > KEPT_MODELS:
-                self._models.popitem(last=False)
-            return self._models[key][1]
+            if key not in self._models or self._models[key].stamp != stamp:
+                self._models[key] = _Entry(stamp)
+            entry = self._models[key]
+        with entry.loading:  # only the calls that want this model wait for it
+            try:
+                entry.model = entry.model or make()
+            finally:
+                self._record_use(key, entry)
+            return entry.model
+
+    def _record_use(self, key: Hashable, entry: _Entry) -> None:
+        with self._lock:
+            if self._models.get(key) is entry:
+                del self._models[key]
+                if entry.model is not None:
+                    self._models[key] = entry
+            loaded = [name for name, x in self._models.items() if x.model is not None]
+            for oldest in loaded[:-KEPT_MODELS]:
+                del self._models[oldest]
 
 
 _by_process: dict[int, _Recent] = {}  # a fork can use neither its parent's models nor its lock

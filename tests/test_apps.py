@@ -283,6 +283,41 @@ def test_the_cache_behind_generate_is_bounded_and_notices_a_new_bundle(tiny, tmp
     assert loads.count(bundle) == 3
 
 
+def test_loading_one_model_does_not_hold_up_the_others(tiny, tmp_path, monkeypatch):
+    loaded, other = tiny("t5").bundle, copy_of(tiny("gpt2").bundle, tmp_path)
+    expected = runtime.generate(loaded, "a", max_new_tokens=3)
+    loads, may_finish = [], threading.Event()
+
+    def slow_load(*arguments):
+        loads.append(arguments)
+        assert may_finish.wait(60)
+        return runtime.load(*arguments)
+
+    monkeypatch.setattr(shortcut, "load", slow_load)
+    with ThreadPoolExecutor(2) as pool:
+        waiting = [pool.submit(runtime.generate, other, "a", max_new_tokens=3) for _ in range(2)]
+        wait_until(lambda: loads)
+        assert runtime.generate(loaded, "a", max_new_tokens=3) == expected
+        may_finish.set()
+    assert (waiting[0].result(), len(loads)) == (waiting[1].result(), 1)
+
+
+def test_calls_go_on_after_the_main_thread_returns(tiny):
+    script = """
+import atexit, sys, threading, runtime
+atexit.register(lambda: used.generate("a", max_new_tokens=1))  # which must not hang
+used, unused = runtime.load(sys.argv[1]), runtime.load(sys.argv[1])
+used.generate("a", max_new_tokens=1)
+def serve():
+    threading.main_thread().join()
+    print(*(len(model.search("a", max_new_tokens=1)) for model in (used, unused)))
+threading.Thread(target=serve).start()
+"""
+    command = [sys.executable, "-c", script, tiny("gpt2").bundle]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (0, "1 1\n")
+
+
 def test_too_much_queued_work_is_refused(tiny, monkeypatch):
     model = runtime.load(tiny("t5").bundle)
     monkeypatch.setattr(limits, "MAX_QUEUED_INPUTS", 200)

@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from operator import itemgetter
 from typing import Any
 
 from runtime.backends.step import Backend
 from runtime.decoding.loop import Job, Loop
+from runtime.decoding.thread import TaskThread
 from runtime.errors import DeviceError, TercetError, brief
 
 CLOSED = "This model is closed. Load it again to use it."
@@ -19,8 +20,7 @@ class Worker:
     def __init__(self, backend: Backend) -> None:
         self._backend: Backend | None = backend
         self._loop: Loop | None = None
-        self._thread = ThreadPoolExecutor(1, "tercet")
-        self._thread_id: int | None = None
+        self._thread = TaskThread()
         self._lock = threading.Lock()
         self._arrived: list[tuple[int, Job]] = []  # with its turn; guarded by the lock
         self._waiting: list[tuple[int, Job]] = []  # the thread's own, in order of turn
@@ -33,7 +33,7 @@ class Worker:
         return len(self._unfinished)
 
     def is_this_thread(self) -> bool:
-        return threading.get_ident() == self._thread_id
+        return self._thread.is_current()
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """Calls take turns, so that a long one holds no short one up."""
@@ -48,11 +48,10 @@ class Worker:
 
     def close(self) -> None:
         self._backend = None
-        self._thread.shutdown(wait=not self.is_this_thread())
+        self._thread.stop()
         self._loop = None
 
     def _work(self) -> None:
-        self._thread_id = threading.get_ident()
         offered_at = -1  # how many were running when the batch last turned jobs away
         while True:
             with self._lock:
