@@ -16,7 +16,7 @@ from runtime.decoding.options import unwrap
 from runtime.decoding.scoring import TargetScoring
 from runtime.decoding.search import Hypothesis, Search
 from runtime.errors import InputError, OptionError, TercetError
-from runtime.inputs import Input, listed
+from runtime.inputs import Input, listed, options_per_input
 from runtime.reader import BundleReader, Reader
 from runtime.reports import report_cut_outputs, report_truncation, report_unknown_text
 from runtime.request import Request
@@ -70,14 +70,19 @@ class Model:
         return results[0] if alone else results
 
     def search_each(
-        self, inputs: Sequence[Input], /, *, scored: bool = True, **options: Any
-    ) -> list[list[Hypothesis] | TercetError]:
+        self, inputs: str | Sequence[Input], /, *, scored: bool = True, **options: Any
+    ) -> Any:
         """`search`, with a bad input's error in its place instead of raised."""
-        self.reader.options(options)  # a bad option is no one input's fault
+        if isinstance(inputs, str):
+            return self.search_each([inputs], scored=scored, **options)[0]
+        items = list(inputs)
+        own_options = options_per_input(options, len(items))
+        if not any(own_options):
+            self.reader.options(options)  # a bad option is no one input's fault
         entries: list[Job | TercetError] = []
-        for item in inputs:
+        for item, own in zip(items, own_options, strict=True):
             try:
-                entries += self._jobs([unwrap(item)], options, scored)
+                entries += self._jobs([unwrap(item)], options | own, scored)
             except InputError as error:
                 entries.append(error)
         jobs = [job for job in entries if isinstance(job, Job)]

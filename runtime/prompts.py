@@ -16,6 +16,11 @@ from runtime.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from runtime.text.chat.prompt import ChatPrompt
 
+KEPT = (
+    "truncation keeps the template, a chat's system messages and newest turn, and the room to "
+    "answer. Shorten those, or lower max_new_tokens."
+)
+
 _CHAT_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message")
 _INSTRUCTION_ROLES = ("system", "developer")
 
@@ -39,7 +44,9 @@ class Prompt(NamedTuple):
 
 
 class PromptBuilder:
-    def __init__(self, tokenizer: Tokenizer, options: Options) -> None:
+    def __init__(self, tokenizer: Tokenizer, options: Options, limit: int | None = None) -> None:
+        """A text that is far over `limit` tokens is refused before it is tokenized whole."""
+        self._limit = limit
         self._tokenizer = tokenizer
         self._options = options
 
@@ -77,7 +84,7 @@ class PromptBuilder:
         text = text if options.template is None else options.template.replace("{}", text)
         if options.chat:
             return self._from_chat([{"role": "user", "content": text}])
-        check_characters(text)
+        self._check_size(text)
         ids = tokenizer.encode(text)
         unknown = tokenizer.codec.unknown(text, ids, as_target=False)
         frame = self._frame if options.add_special_tokens else Frame()
@@ -87,9 +94,20 @@ class PromptBuilder:
 
     def _from_chat(self, messages: Sequence[Any]) -> Prompt:
         text = self._chat.render(messages)
-        check_characters(text)
+        self._check_size(text)
         ids, unknown = self._chat.encode(text)
         return self._tagged(Prompt([], ids, [], unknown), required=True)
+
+    def _check_size(self, text: str) -> None:
+        check_characters(text)
+        if not self._options.truncate and self._is_far_too_long(text):
+            raise InputError(
+                f"The input is far over the limit of {self._limit:,} tokens (max_input_tokens). "
+                "Shorten it, or pass truncate=True."
+            )
+
+    def _is_far_too_long(self, text: str) -> bool:
+        return bool(self._limit and self._tokenizer.characters_past(text, self._limit))
 
     @property
     def _frame(self) -> Frame:
@@ -113,9 +131,12 @@ class PromptBuilder:
         """Cut the caller's text, and nothing of the templates around it."""
         options = self._options
         head, _, tail = (options.template or "{}").partition("{}")
-        if not options.chat and not (head if self._tokenizer.spec.truncate_left else tail):
+        from_end = self._tokenizer.spec.truncate_left
+        # Twice what fits, so that cutting the rest off changes none of the tokens that stay.
+        enough = self._tokenizer.characters_past(text, 2 * fit, from_end) or len(text)
+        if not options.chat and not (head if from_end else tail):
             # The text is at the end that is cut, so cutting tokens gives transformers' ids.
-            readable = self._cut(text, limits.MAX_INPUT_CHARACTERS - len(head + tail))
+            readable = self._cut(text, min(enough, limits.MAX_INPUT_CHARACTERS - len(head + tail)))
             prompt = self._from_text(readable)._replace(truncated=readable != text)
             return self._cut_tokens(prompt, fit) if self._from_text("").size < fit else prompt
 
@@ -123,7 +144,7 @@ class PromptBuilder:
             prompt = self._from_text(self._cut(text, characters))
             return prompt._replace(truncated=characters < len(text))
 
-        most = min(len(text), limits.MAX_INPUT_CHARACTERS // 2)  # the rest is for the templates
+        most = min(enough, limits.MAX_INPUT_CHARACTERS // 2)  # the rest is for the templates
         return kept(_largest(lambda count: kept(count).size <= fit, most, fit) or most)
 
     def _cut_tokens(self, prompt: Prompt, fit: int | None) -> Prompt:
@@ -149,10 +170,15 @@ class PromptBuilder:
 
         def fits(earlier: int) -> bool:
             text = self._chat.render(kept(earlier))
-            readable = len(text) <= limits.MAX_INPUT_CHARACTERS
-            return readable and len(self._chat.encode(text)[0]) <= fit
+            if len(text) > limits.MAX_INPUT_CHARACTERS or self._tokenizer.characters_past(
+                text, fit
+            ):
+                return False
+            return len(self._chat.encode(text)[0]) <= fit
 
         chosen = kept(_largest(fits, len(starts) - 1, guess=8))
+        if self._is_far_too_long(self._chat.render(chosen)):
+            raise InputError(f"The chat cannot be cut to the {fit:,} tokens that fit: {KEPT}")
         return self._from_chat(chosen)._replace(truncated=len(chosen) < len(messages))
 
     def _cut(self, sequence: Cuttable, size: int) -> Cuttable:

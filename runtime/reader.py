@@ -17,7 +17,7 @@ from runtime.decoding.options import (
 )
 from runtime.errors import InputError, OptionError
 from runtime.inputs import check_characters, is_chat, options_per_input, token_ids, warn
-from runtime.prompts import Prompt, PromptBuilder
+from runtime.prompts import KEPT, Prompt, PromptBuilder
 from runtime.request import Request
 from runtime.text import languages
 from runtime.text.tokenizer import Tokenizer
@@ -150,7 +150,8 @@ class BundleReader:
         return request
 
     def _input(self, item: Any, mask: Any, options: Options, prefix_size: int) -> Prompt:
-        builder, limit = PromptBuilder(self.tokenizer, options), self._input_limit(options)
+        limit = self._input_limit(options)
+        builder = PromptBuilder(self.tokenizer, options, limit)
         if not options.truncate:
             prompt = builder.build(item, mask, fit=None)
             if prompt.size > limit:
@@ -165,8 +166,7 @@ class BundleReader:
         if prompt.size > most:
             raise InputError(
                 f"The input has {prompt.size:,} tokens and cannot be cut to the {max(most, 0):,} "
-                "that fit: truncation keeps the template, a chat's system messages and newest "
-                "turn, and the room to answer. Shorten those, or lower max_new_tokens."
+                f"that fit: {KEPT}"
             )
         return prompt
 
@@ -195,6 +195,11 @@ class BundleReader:
         if not isinstance(item, str):
             return token_ids(item), []
         check_characters(item)
+        most = min(limits.MAX_NEW_TOKENS, self.network.target_positions or limits.MAX_NEW_TOKENS)
+        if self.tokenizer.characters_past(item, most, as_target=True):
+            raise InputError(
+                f"The target or target_prefix is far over the {most:,} tokens that fit."
+            )
         ids = self.tokenizer.encode(item, as_target=True)
         return ids, self.tokenizer.codec.unknown(item, ids, as_target=True)
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -175,6 +176,69 @@ def test_ten_megabytes_of_text(tiny, text):
     with pytest.raises(runtime.InputError, match="characters"):
         model.generate(text)
     assert model.search(text, truncate=True, max_input_tokens=64, **SHORT)[0].truncated
+
+
+@pytest.mark.parametrize("kind", ["marian", "gpt2"])
+def test_a_long_text_is_never_tokenized_whole(tiny, monkeypatch, kind):
+    subject, text, sizes = tiny(kind), "the road " * 200_000, []
+    encode = Tokenizer.encode
+    monkeypatch.setattr(
+        Tokenizer, "encode", lambda *x, **k: sizes.append(len(x[1])) or encode(*x, **k)
+    )
+    calls = [
+        lambda: subject.model.generate(text),
+        lambda: subject.model.generate("a", target_prefix=text),
+        lambda: subject.model.score("a", text),
+    ]
+    for options in ({}, {"truncate": True}) if kind == "gpt2" else ():
+        calls.append(
+            partial(subject.model.generate, [{"role": "user", "content": text}], **options)
+        )
+    for call in calls:
+        with pytest.raises(runtime.InputError, match=r"far over|cannot be cut"):
+            call()
+    (request,) = subject.model.reader.requests([text], {"truncate": True, "max_input_tokens": 300})
+    subject.model.reader.requests([text], {"truncate": True, "template": "{} Answer:"})
+    assert sum(sizes) < len(text) / 10
+    expected = subject.tokenizer(text[:20_000], truncation=True, max_length=300).input_ids
+    assert (request.source or request.prompt) == expected
+
+
+@pytest.mark.parametrize(
+    "text", ["the road " * 1500, "a" + " " * 9000 + "b", "\U00020000" * 9000], ids=len
+)
+def test_a_text_that_just_fits_is_not_refused(tiny, text):
+    subject = tiny("t5")
+    ids = subject.tokenizer(text).input_ids
+    (request,) = subject.model.reader.requests([text], {"max_input_tokens": len(ids)})
+    assert request.source == ids
+
+
+def test_search_each_takes_one_text_and_options_for_each_input(tiny):
+    model, texts = tiny("t5").model, ["the road", "road " * 9000, "a"]
+    (alone,) = model.search_each(texts[0], **SHORT)
+    assert alone.text == model.generate(texts[0], **SHORT)
+    first, failed, last = model.search_each(texts, target_prefix=["the", "a", "road"], **SHORT)
+    expected = model.search(texts[::2], target_prefix=["the", "road"], **SHORT)
+    assert [x[0].token_ids for x in (first, last)] == [x[0].token_ids for x in expected]
+    assert isinstance(failed, runtime.InputError)
+
+
+@pytest.mark.parametrize("inputs", [["Hello"], []])
+def test_a_closed_standard_output(tiny, tmp_path, inputs):
+    command = [sys.executable, "-m", "runtime", "generate", tiny("gpt2").bundle, *inputs]
+    run = partial(subprocess.run, input=b"Hello\n", stderr=subprocess.PIPE)
+    command += ["--max-new-tokens", "2"]
+    reader, writer = os.pipe()
+    os.close(reader)
+    piped = run(command, stdout=writer)
+    os.close(writer)
+    assert (piped.returncode, b"Error" in piped.stderr) == (141, False)
+    closed = run(command, preexec_fn=lambda: os.close(1))
+    assert (closed.returncode, closed.stderr) == (2, b"error: Standard output is closed.\n")
+    if not inputs:
+        to_file = run([*command, "--output", tmp_path / "out.txt"], preexec_fn=lambda: os.close(1))
+        assert (to_file.returncode, (tmp_path / "out.txt").read_bytes().count(b"\n")) == (0, 1)
 
 
 @pytest.mark.parametrize("kind", ["t5", "byt5", "marian", "llama", "gpt2"])

@@ -1,6 +1,8 @@
 """What every command does at its edges: UTF-8 streams, and errors without a traceback."""
 
+import errno
 import io
+import os
 import sys
 import traceback
 import warnings
@@ -11,6 +13,7 @@ import typer
 from runtime.errors import TercetError
 
 ERROR_STATUS = 2
+CLOSED_PIPE_STATUS = 141  # what a shell reports for a program that SIGPIPE ended
 
 
 def new_app(summary: str) -> typer.Typer:
@@ -24,18 +27,42 @@ def new_app(summary: str) -> typer.Typer:
 
 
 def run_app(app: typer.Typer) -> None:
-    for stream, errors in ((sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors=errors)
+    _prepare_streams()
     warnings.showwarning = _show_warning
     try:
-        app()
-    except (TercetError, OSError) as error:
-        say(f"error: {error}")
-        sys.exit(ERROR_STATUS)
+        try:
+            app()
+        finally:
+            sys.stdout.flush()  # while a failure can still decide the status
+    except (SystemExit, TercetError, OSError) as stop:
+        sys.exit(_exit_status(stop))
     except Exception:  # a fault in Tercet; Python's own status of 1 would read as drift
         traceback.print_exc()
         sys.exit(ERROR_STATUS)
+
+
+def _prepare_streams() -> None:
+    """Python gives None for a closed stream. Results written to a closed output must not vanish."""
+    sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115
+    sys.stdout = sys.stdout or open(os.open(os.devnull, os.O_RDONLY), "w")  # noqa: SIM115
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
+    for stream, errors in ((sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=errors)
+
+
+def _exit_status(stop: BaseException) -> Any:
+    # Typer turns a broken pipe into the status 1, which means drift or failed records here.
+    cause = stop.__context__ if isinstance(stop, SystemExit) else stop
+    number = getattr(cause, "errno", None)
+    if number in (errno.EPIPE, errno.EBADF, errno.ENOSPC):
+        sys.stdout = None  # or Python would flush it again as it exits
+    if number == errno.EPIPE:
+        return CLOSED_PIPE_STATUS
+    if isinstance(stop, SystemExit):
+        return stop.code
+    say(f"error: {'Standard output is closed.' if number == errno.EBADF else stop}")
+    return ERROR_STATUS
 
 
 def say(message: str) -> None:

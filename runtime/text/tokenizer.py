@@ -1,6 +1,7 @@
 """A bundle's tokenizer."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +16,9 @@ from runtime.text.framing import Framing
 TIDIED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 CONTEXT_TOKENS = 8  # more than any decoder looks back
 DEFAULTS = Options()
+
+_CHUNK_CHARACTERS = 4096
+_TOKENS_FROM_A_CUT = 200  # more than cutting a word or a special token in two can add
 
 
 class Tokenizer:
@@ -39,6 +43,23 @@ class Tokenizer:
                 f"The text is not valid Unicode: character {error.start} is a lone surrogate."
             ) from None
         return self.codec.encode(text, as_target)
+
+    def characters_past(
+        self, text: str, limit: int, from_end: bool = False, as_target: bool = False
+    ) -> int | None:
+        """How many of a text's characters surely hold over `limit` tokens, or None if all may fit.
+
+        It tokenizes small chunks, so that a huge text takes little memory and blocks no thread.
+        """
+        count = 0
+        for end in range(_CHUNK_CHARACTERS, len(text), _CHUNK_CHARACTERS):
+            start = len(text) - end if from_end else end - _CHUNK_CHARACTERS
+            with suppress(InputError):  # which is raised for the whole text, if that is read
+                ids = self.encode(text[start : start + _CHUNK_CHARACTERS], as_target)
+                count += max(0, len(ids) - _TOKENS_FROM_A_CUT)
+            if count > limit:
+                return end
+        return None
 
     def unknown_characters(self, stretches: Sequence[str]) -> str:
         """The characters that the vocabulary lacks, in stretches that it could not spell."""
