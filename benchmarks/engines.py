@@ -48,7 +48,8 @@ def tercet(setup: Setup) -> Generate:
     import runtime
 
     model = runtime.load(setup.folder, setup.device, setup.threads)
-    return lambda texts, options: model.generate(texts, **options)
+    # As the peers decode, so that texts can be compared.
+    return lambda texts, options: model.generate(texts, skip_special_tokens=True, **options)
 
 
 def eager(setup: Setup) -> Generate:
