@@ -124,3 +124,13 @@ def test_onnxruntime_node_runs_the_standard_layout(t5_small, tmp_path):
         tokenizer.decode(json.loads(printed), skip_special_tokens=True)
         == eager_texts(T5_SMALL, [TEXT])[0]
     )
+
+
+def test_t5_small_shows_what_its_vocabulary_lacks(t5_small):
+    model, template = runtime.load(t5_small()), "translate English to German: {}"
+    text = "Austria opens the border."
+    assert model.generate(text, template=template) == "\ufffdsterreich öffnet die Grenze."
+    assert model.generate("The <extra_id_0> walks in the park.").startswith("<extra_id_0>")
+    with pytest.warns(runtime.UnknownTextWarning, match="'ł', 'ę', '北', '京'"):
+        (best,) = model.search("Wałęsa visited 北京.", template=template)
+    assert best.unknown_tokens == 2
