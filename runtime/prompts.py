@@ -93,7 +93,9 @@ class PromptBuilder:
         return self._tagged(Prompt(frame.before, ids, frame.after, unknown), required=True)
 
     def _from_chat(self, messages: Sequence[Any]) -> Prompt:
-        text = self._chat.render(messages)
+        return self._from_rendered(self._chat.render(messages))
+
+    def _from_rendered(self, text: str) -> Prompt:
         self._check_size(text)
         ids, unknown = self._chat.encode(text)
         return self._tagged(Prompt([], ids, [], unknown), required=True)
@@ -177,9 +179,10 @@ class PromptBuilder:
             return len(self._chat.encode(text)[0]) <= fit
 
         chosen = kept(_largest(fits, len(starts) - 1, guess=8))
-        if self._is_far_too_long(self._chat.render(chosen)):
+        text = self._chat.render(chosen)
+        if self._is_far_too_long(text):
             raise InputError(f"The chat cannot be cut to the {fit:,} tokens that fit: {KEPT}")
-        return self._from_chat(chosen)._replace(truncated=len(chosen) < len(messages))
+        return self._from_rendered(text)._replace(truncated=len(chosen) < len(messages))
 
     def _cut(self, sequence: Cuttable, size: int) -> Cuttable:
         if self._tokenizer.spec.truncate_left:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from convert.checkpoint.config import ADAPTER_CONFIG_FILE
 from convert.checkpoint.tensors import read_json
 from convert.errors import UnsupportedError
 
@@ -25,7 +26,7 @@ _GENERATING_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
 
 
 def read_adapter_settings(folder: Path) -> dict[str, Any]:
-    settings = read_json(folder / "adapter_config.json")
+    settings = read_json(folder / ADAPTER_CONFIG_FILE)
     if settings.get("peft_type") != "LORA":
         raise UnsupportedError(f"Tercet merges LoRA adapters, not {settings.get('peft_type')}.")
     if (task := settings.get("task_type")) not in _GENERATING_TASKS:

@@ -65,9 +65,9 @@ class AdaptedCheckpoint(Checkpoint):
     @cached_property
     def tokenizer(self) -> SourceTokenizer | None:
         found, before = super().tokenizer, getattr(self._base.config, "vocab_size", 0)
-        is_borrowed = self.named_tokenizer is None and super().find_tokenizer() is None
         grown = getattr(self.config, "vocab_size", 0) - before
-        if found is not None and is_borrowed and grown > 0 and len(found.tokenizer) <= before:
+        lacks_them = found is not None and grown > 0 and len(found.tokenizer) <= before
+        if lacks_them and self.named_tokenizer is None and super().find_tokenizer() is None:
             raise CheckpointError(
                 f"The adapter adds {grown} tokens to the embeddings, but was saved without the "
                 "tokenizer that has them. Name that tokenizer's folder with --tokenizer."

@@ -15,6 +15,7 @@ Config = Any  # a transformers config
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
 
 
 def read_config(folder: Path) -> Config:

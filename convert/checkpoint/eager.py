@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from convert.checkpoint.config import (
+    ADAPTER_CONFIG_FILE,
     CONFIG_FILE,
     GENERATION_FILE,
     auto_class,
@@ -34,7 +35,7 @@ def auto_can_load(folder: Path, names: Mapping[str, str]) -> bool:
     return (
         any(path.is_file() for path in usual)
         and all(stored == name for stored, name in names.items())
-        and not (folder / "adapter_config.json").exists()
+        and not (folder / ADAPTER_CONFIG_FILE).exists()
         and not any(
             path.read_bytes().startswith(codecs.BOM_UTF8)
             for name in (CONFIG_FILE, GENERATION_FILE, "*.index.json")

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from convert.checkpoint.config import ADAPTER_CONFIG_FILE, CONFIG_FILE, GENERATION_FILE
 from convert.checkpoint.tokenizers import files
 from convert.errors import CheckpointError
 from runtime.bundle import MANIFEST
 from runtime.errors import OptionError, brief
 
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?", re.ASCII)
-_CONFIGS = ["config.json", "generation_config.json", "adapter_config.json", "quant*_config.json"]
+_CONFIGS = [CONFIG_FILE, GENERATION_FILE, ADAPTER_CONFIG_FILE, "quant*_config.json"]
 # Repositories often hold the same weights in several forms; the first found is enough.
 MODEL_FILES = [
     ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"],

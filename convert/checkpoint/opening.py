@@ -1,6 +1,6 @@
 """From what the user names to a checkpoint: a whole model, an adapter, or a folder with both."""
 
-from convert.checkpoint.config import CONFIG_FILE
+from convert.checkpoint.config import ADAPTER_CONFIG_FILE, CONFIG_FILE
 from convert.checkpoint.hub import MODEL_FILES, Location
 from convert.checkpoint.source import Checkpoint
 from convert.checkpoint.tensors import has_weights
@@ -13,7 +13,7 @@ def open_checkpoint(source: str, settings: Settings = Settings()) -> Checkpoint:
     if settings.base is not None and settings.merged:
         raise OptionError("--base applies an adapter, and --merged leaves it out. Give only one.")
     location = Location.find(source, settings.revision, settings.subfolder)
-    if (location.folder / "adapter_config.json").is_file() and not settings.merged:
+    if (location.folder / ADAPTER_CONFIG_FILE).is_file() and not settings.merged:
         checkpoint = _with_adapter(location, settings.base)
     elif settings.base is not None:
         raise OptionError(f"--base is for an adapter, and {source} has no adapter_config.json.")
@@ -30,6 +30,13 @@ def _is_source(base: Location, adapter: Location) -> bool:
     return base.root.samefile(adapter.root) and (adapter.folder / CONFIG_FILE).is_file()
 
 
+def _has_whole_model(location: Location) -> bool:
+    if not (location.folder / CONFIG_FILE).is_file():
+        return False
+    location.fetch(MODEL_FILES)
+    return has_weights(location.folder)
+
+
 def _with_adapter(location: Location, base: str | None) -> Checkpoint:
     from convert.checkpoint.adapters import AdaptedCheckpoint  # peft is slow to import
 
@@ -37,9 +44,7 @@ def _with_adapter(location: Location, base: str | None) -> Checkpoint:
         found = Location.find(base)
         # --base has no subfolder of its own, so naming the source means the adapter's.
         return AdaptedCheckpoint(location, location if _is_source(found, location) else found)
-    if (location.folder / CONFIG_FILE).is_file():
-        location.fetch(MODEL_FILES)
-    if not (location.folder / CONFIG_FILE).is_file() or not has_weights(location.folder):
+    if not _has_whole_model(location):
         return AdaptedCheckpoint(location)
     whole, both = Checkpoint(location), f"{location.name} holds a whole model and an adapter"
     cure = (

@@ -10,6 +10,7 @@ import transformers
 
 from convert.checkpoint import eager
 from convert.checkpoint.config import (
+    ADAPTER_CONFIG_FILE,
     CONFIG_FILE,
     auto_class,
     model_class,
@@ -93,7 +94,7 @@ class Checkpoint:
 
     def find_tokenizer(self) -> Path | None:
         """A repository often keeps one tokenizer at its top, for the models in its subfolders."""
-        places = (self.location, replace(self.location, subfolder=None))
+        places = dict.fromkeys([self.location, replace(self.location, subfolder=None)])
         return next((place.folder for place in places if place.fetch_tokenizer()), None)
 
     @property
@@ -147,7 +148,7 @@ def _hint(location: Location) -> str:
     """A Trainer's folder holds checkpoint-500, checkpoint-1000 and so on: name the latest."""
     if not location.is_folder:
         return " If the model is in a folder of the repository, name that with --subfolder."
-    names = (CONFIG_FILE, "adapter_config.json")
+    names = (CONFIG_FILE, ADAPTER_CONFIG_FILE)
     inner = [path.parent for name in names for path in location.folder.glob(f"*/{name}")]
     inner.sort(key=lambda path: ([*map(int, re.findall(r"\d+", path.name))], path.name))
     return f" Did you mean {inner[-1]}?" if inner else ""

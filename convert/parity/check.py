@@ -90,10 +90,9 @@ class _Exactness:
             (case, reference.last_logits(case, len(scored_positions(case))).numpy())
             for case in _long_cases(manifest, inputs, reference, items, self._cases)
         ]
-        has_draft = "draft" in manifest.graphs.get("cpu", {})
-        self._drafted = [
-            (case, reference.last_logits(case, _DRAFTED_TOKENS)) for case in self._cases[:has_draft]
-        ]
+        self._draft_logits = None
+        if "draft" in manifest.graphs.get("cpu", {}):
+            self._draft_logits = reference.last_logits(self._cases[0], _DRAFTED_TOKENS)
         prompts = [inputs.prompt(item, _PROMPT_TOKENS) for item in settings.samples or items[:2]]
         beams = max(2, manifest.generation.get("num_beams", 1))
         greedy, with_beams = (_options(manifest, count, _NEW_TOKENS) for count in (1, beams))
@@ -109,8 +108,8 @@ class _Exactness:
         yield from compare_tensors(self._tensors + self._tensors[alone], actual, self._tolerance)
         for case, logits in self._long:
             yield compare_long_case(backend, case, logits, self._tolerance)
-        for case, expected in self._drafted if report.passed and backend.drafts else ():
-            yield compare_draft(backend, case, expected)
+        if self._draft_logits is not None and report.passed and backend.drafts:
+            yield compare_draft(backend, self._cases[0], self._draft_logits)
         for what, wanted in self._generations.items() if report.passed else ():
             check, ties = compare_generations(model, wanted, what, self._tolerance)
             report.ties += ties

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import Any
 
 from convert.checkpoint.tokenizers.loading import SourceTokenizer
@@ -141,6 +142,7 @@ def _is_in_plain_form(messages: Any) -> bool:
 def _difference(got: list[int] | None, want: list[int] | None) -> str:
     if got is None or want is None:
         return "an error in place of ids" if got is None else "ids in place of an error"
-    at = next((i for i, pair in enumerate(zip(got, want, strict=False)) if len(set(pair)) > 1), 0)
-    start = max(0, (at or min(len(got), len(want))) - 4) if got[:1] == want[:1] else 0
+    pairs = zip(got, want, strict=False)
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    start = max(0, shared - 4)
     return f"the ids {got[start : start + 16]}, not the {want[start : start + 16]}"

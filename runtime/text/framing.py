@@ -1,11 +1,9 @@
 """Which special tokens only frame a text, and so are left out of the output by default."""
 
-from contextlib import suppress
 from functools import cached_property
 
 from runtime.bundle import TokenizerSpec
 from runtime.decoding.options import Options, as_list
-from runtime.errors import InputError
 from runtime.text.codecs.base import Codec
 
 _END_OF_TEXT = "<|endoftext|>"  # some tokenizers give it no role, or only that of unknown token
@@ -61,9 +59,8 @@ class Framing:
 
     def _render(self, *messages: dict[str, str]) -> str:
         """Nothing, if there is no template or it refuses these messages."""
-        if self._spec.chat_template is not None:
-            from runtime.text.chat.template import render  # Jinja is slow to import
+        if self._spec.chat_template is None:
+            return ""
+        from runtime.text.chat.template import try_render  # Jinja is slow to import
 
-            with suppress(InputError):
-                return render(self._spec.chat_template, list(messages), self._spec.special_tokens)
-        return ""
+        return try_render(self._spec.chat_template, list(messages), self._spec.special_tokens)

@@ -6,17 +6,19 @@ import re
 from pathlib import Path
 from typing import Any
 
+from convert.checkpoint.config import CONFIG_FILE
 from convert.checkpoint.tensors import read_json
 from convert.errors import CheckpointError
 from runtime.bundle import is_lfs_pointer, refuse_lfs_pointer
+from runtime.text.codecs.tokenizer_json import TOKENIZER_FILE
 
 SETTINGS_FILE = "tokenizer_config.json"
-_VOCABULARIES = ("tokenizer.json", "*.model", "*.spm", "*vocab*.json", "vocab.txt")
+_VOCABULARIES = (TOKENIZER_FILE, "*.model", "*.spm", "*vocab*.json", "vocab.txt")
 _SETTINGS = (SETTINGS_FILE, "special_tokens_map.json")
 # Without one of these, a tokenizer would still load, and be another.
 DECISIVE_FILES = (
     *_SETTINGS,
-    "tokenizer.json",
+    TOKENIZER_FILE,
     "added_tokens.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
@@ -42,24 +44,25 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 def was_rebuilt_in_training(folder: Path) -> bool:
     """Whether the model was trained with the tokenizer that version 5 rebuilds from these files."""
-    if read_settings(folder).get("tokenizer_class") == "TokenizersBackend":
+    settings = read_settings(folder)
+    if settings.get("tokenizer_class") == "TokenizersBackend":
         return False  # the class that rebuilds nothing, though `AutoTokenizer` may overrule it
-    if (folder / "config.json").is_file():
-        major = str(read_json(folder / "config.json").get("transformers_version")).split(".")[0]
+    if (folder / CONFIG_FILE).is_file():
+        major = str(read_json(folder / CONFIG_FILE).get("transformers_version")).split(".")[0]
         return major.isdigit() and int(major) >= 5
-    return "backend" in read_settings(folder)  # a key that version 4 never wrote
+    return "backend" in settings  # a key that version 4 never wrote
 
 
 def copy_repaired(folder: Path, copy: Path) -> None:
     for path in (path for pattern in DECISIVE_FILES + OTHER_FILES for path in folder.glob(pattern)):
-        is_spare = path.suffix == ".model" and (folder / "tokenizer.json").is_file()
+        is_spare = path.suffix == ".model" and (folder / TOKENIZER_FILE).is_file()
         if is_spare and is_lfs_pointer(path):
             continue
         refuse_lfs_pointer(path, CheckpointError)
         data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
         if path.name in _SETTINGS:
             data = json.dumps(_with_typed_tokens(read_json(path))).encode()
-        elif path.name == "tokenizer.json":
+        elif path.name == TOKENIZER_FILE:
             data = _BPE_DROPOUT.sub(b'"dropout": null', data, count=1)
         target = copy / path.relative_to(folder)
         target.parent.mkdir(exist_ok=True)

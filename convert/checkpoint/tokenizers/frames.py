@@ -4,7 +4,7 @@ import copy
 import sys
 from typing import Any
 
-from convert.checkpoint.tokenizers.probes import vocabulary_texts
+from convert.checkpoint.tokenizers.probes import vocabulary_ids
 from runtime.bundle import Frame, Languages
 from runtime.text.tokenizer import find_frame
 
@@ -24,6 +24,8 @@ def frame_as_version_4(
     wanted = {} if has_json else _VERSION_4_FRAMES.get(family, {})
     if family.endswith("Llama"):  # whose settings overruled even a tokenizer.json
         wanted = wanted | settings
+    if not wanted:
+        return
     frame = frame_of(tokenizer)
     now = {"add_bos_token": bool(frame.before), "add_eos_token": bool(frame.after)}
     if any(wanted.get(name, value) != value for name, value in now.items()):
@@ -36,7 +38,8 @@ def frame_of(tokenizer: Any, argument: str = "text") -> Frame:
         return list(tokenizer(**{argument: text}, add_special_tokens=framed)["input_ids"])
 
     # The vocabulary may have no Latin letters, and no unknown token for them either.
-    return find_frame(encode, " ".join(vocabulary_texts(tokenizer)[:1]) or "a b")
+    first_run = next(iter(vocabulary_ids(tokenizer)), [])
+    return find_frame(encode, tokenizer.decode(first_run) or "a b")
 
 
 def target_frame_of(tokenizer: Any, languages: Languages | None) -> Frame:

@@ -19,8 +19,8 @@ from convert.checkpoint.tokenizers.from_pieces import PieceTokenizer
 from convert.checkpoint.tokenizers.probes import probe_texts, vocabulary_texts
 from convert.errors import CheckpointError, UnsupportedError, reading
 from runtime.bundle import Frame, Languages
+from runtime.text.codecs.tokenizer_json import TOKENIZER_FILE
 
-_TOKENIZER_JSON = "tokenizer.json"
 # These leave the text to their SentencePiece model. Others, such as ALBERT's, edit it first.
 _PLAIN_PIECES = ("T5", "Llama", "MBart", "Nllb", "Pegasus", "Barthez", "XLMRoberta", "Tokenizers")
 
@@ -53,7 +53,7 @@ def load_tokenizer(folder: Path, config: Any) -> SourceTokenizer:
         chosen: Any = own if follows_file else rebuilt
         if chosen.split_special_tokens:
             raise UnsupportedError(f"Tercet lacks split_special_tokens, which {folder} sets.")
-        is_json = follows_file and file == _TOKENIZER_JSON
+        is_json = follows_file and file == TOKENIZER_FILE
         followed = "the file" if follows_file else "transformers 5, which saved the checkpoint"
         return SourceTokenizer(
             chosen,
@@ -76,14 +76,14 @@ def _rebuilt(folder: Path, config: Any, original: Path) -> Any | None:
     try:
         tokenizer = loader.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception:
-        if _TOKENIZER_JSON in vocabularies:
+        if TOKENIZER_FILE in vocabularies:
             return None
         if vocabularies:
             raise
         tokenizer = None
     # Given no vocabulary, transformers quietly makes a tokenizer that knows no words.
     is_empty = tokenizer is None or len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1
-    if _TOKENIZER_JSON not in vocabularies and is_empty:
+    if TOKENIZER_FILE not in vocabularies and is_empty:
         raise CheckpointError(
             f"{original} has no tokenizer vocabulary that {named or 'its class'} can read. Save "
             "the tokenizer there with save_pretrained, or name another with --tokenizer."
@@ -97,7 +97,7 @@ def _own_tokenizer(
     """The file that defines the tokenizer, and a tokenizer that follows it."""
     if rebuilt is not None and not hasattr(rebuilt, "backend_tokenizer"):
         return "transformers", rebuilt  # a Python class, which runs its files as they are
-    settings, has_json = files.read_settings(folder), (folder / _TOKENIZER_JSON).is_file()
+    settings, has_json = files.read_settings(folder), (folder / TOKENIZER_FILE).is_file()
     named = str(settings.get("tokenizer_class") or type(rebuilt).__name__)
     own = rebuilt
     if has_json:
@@ -107,7 +107,7 @@ def _own_tokenizer(
     elif not is_recent:
         frames.frame_as_version_4(own, named, settings, has_json)
     if has_json:
-        return _TOKENIZER_JSON, own
+        return TOKENIZER_FILE, own
     pieces = Path(getattr(rebuilt, "vocab_file", None) or "")
     if pieces.suffix == ".model" and type(rebuilt).__name__.startswith(_PLAIN_PIECES):
         return pieces.name, PieceTokenizer(pieces, rebuilt)
@@ -134,10 +134,12 @@ def _ids(tokenizer: Any, text: str) -> list[int] | None:
 
 def _loses_text(rebuilt: Any, own: Any) -> bool:
     """No model can have been trained with a tokenizer that drops most of its own vocabulary."""
+    if own is rebuilt:
+        return False
     text = " ".join(vocabulary_texts(own))
 
     def kept(tokenizer: Any) -> int:
         decoded = own.decode(_ids(tokenizer, text) or [], skip_special_tokens=True)
         return len("".join(decoded.split()))
 
-    return own is not rebuilt and kept(rebuilt) < kept(own) / 2
+    return kept(rebuilt) < kept(own) / 2

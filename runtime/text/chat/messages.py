@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
 
 from runtime.errors import InputError
-from runtime.text.chat.template import Message, render
+from runtime.text.chat.template import Message, try_render
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # in order of precedence
 
@@ -88,9 +87,7 @@ class _Forms(NamedTuple):
 @lru_cache(maxsize=8)
 def _forms_read_by(template: str) -> _Forms:
     def shown(*messages: Message) -> str:
-        with suppress(InputError):
-            return render(template, list(messages), {"bos_token": "", "eos_token": ""})
-        return ""
+        return try_render(template, list(messages), {"bos_token": "", "eos_token": ""})
 
     def called(arguments: Any) -> Message:
         function = {"name": "f", "arguments": arguments}

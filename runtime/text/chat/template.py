@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -25,6 +26,13 @@ def render(source: str, messages: list[Message], variables: Mapping[str, Any]) -
         raise
     except Exception as error:  # a template is a program, and can fail in any way
         raise InputError(f"The chat template refused the messages: {brief(error)}") from error
+
+
+def try_render(source: str, messages: list[Message], variables: Mapping[str, Any]) -> str:
+    """For finding out what a template does. Empty if it refuses these messages."""
+    with suppress(InputError):
+        return render(source, messages, variables)
+    return ""
 
 
 @lru_cache(maxsize=8)
