@@ -12,10 +12,10 @@ import torch
 
 from benchmarks.processes import bundle
 from benchmarks.rows import Row
-from convert.emit.graph import MICROSOFT, Graph
-from convert.emit.weight_file import WeightFile
+from convert.emit.onnx.graph import MICROSOFT, Graph
+from convert.emit.onnx.weight_file import WeightFile
 from runtime.backends.sessions import Cpu
-from runtime.bundle import Bundle
+from runtime.bundle.folder import Bundle
 from runtime.text.tokenizer import Tokenizer
 
 _SIDE, _LAYERS, _MANY_ROWS = 2048, 24, 256  # 400 MB in fp32, which no cache holds

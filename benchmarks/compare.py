@@ -17,7 +17,7 @@ from benchmarks.chart import draw
 from benchmarks.engines import ENGINES, Options, Setup
 from benchmarks.processes import LOG, Worker
 from benchmarks.rows import OWN_CORPUS, ROWS, Row, read_corpus
-from runtime.backends.cores import default_threads
+from runtime.backends.resources import default_threads
 
 _OUTCLASSED = 2.0  # a contestant this much slower than the best peer is timed only once
 

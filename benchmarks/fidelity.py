@@ -13,7 +13,7 @@ from benchmarks.engines import Options, Setup
 from benchmarks.processes import MODELS, Worker, bundle
 from benchmarks.rows import FLAN_T5_BASE, OWN_CORPUS, SMOL, T5_SMALL, TRANSLATE, read_corpus
 from convert.checkpoint.opening import open_checkpoint
-from runtime.backends.cores import default_threads
+from runtime.backends.resources import default_threads
 
 _OPTIONS = {"max_new_tokens": 200}
 _LINES_PER_PASSAGE = 10

@@ -11,6 +11,7 @@ from benchmarks.engines import Setup
 from benchmarks.processes import MODELS, bundle
 from benchmarks.random_models import save_random
 from benchmarks.rows import FLAN_T5_BASE, OWN_CORPUS, SMOL, T5_SMALL, TRANSLATE, read_corpus
+from runtime.core.errors import CudaUnavailableError
 
 _FORMATS = {"tercet": {}, "tercet TorchScript": {"format": "torchscript"}}
 _OPTIONS = {"max_new_tokens": 40, "min_new_tokens": 40}  # the same work, whatever the weights
@@ -23,7 +24,7 @@ def check(model: str, with_ctranslate2: bool) -> bool:
             folder = bundle(model, precision, **settings)
             try:
                 runtime.load(folder, "cuda").close()
-            except runtime.errors.CudaUnavailableError as error:
+            except CudaUnavailableError as error:
                 print(f"{label} is skipped: {error}")
                 break
             parity = [sys.executable, "-c", "from convert.cli import main; main()", "parity"]

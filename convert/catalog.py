@@ -5,7 +5,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-from runtime.bundle import MANIFEST
+from runtime.bundle.manifest import MANIFEST
 
 _TERCET = (sys.executable, "-c", "from convert.cli import main; main()")
 

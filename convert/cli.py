@@ -11,11 +11,12 @@ import typer
 from convert.errors import ParityError
 from convert.parity.samples import MOST_SAMPLES
 from convert.settings import Settings
-from runtime.bundle import Bundle, Format, Layout, Precision
+from runtime.bundle.folder import Bundle
+from runtime.bundle.manifest import Format, Layout, Precision
 from runtime.cli import add_commands
 from runtime.commands.console import new_app, run_app, say
 from runtime.commands.flags import Encoding, Field, InputFormat
-from runtime.inputs import Input
+from runtime.inputs.forms import Input
 from runtime.jobs.input import InputFile
 
 DRIFT_STATUS = 1

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from runtime.errors import TercetError, brief
+from runtime.core.errors import TercetError, brief
 
 
 class CheckpointError(TercetError):

@@ -19,12 +19,13 @@ from convert.parity.quality import natural_cases
 from convert.parity.reference import Reference
 from convert.parity.report import Report
 from convert.parity.samples import Inputs
-from convert.precision.choose import choose_plan, exact_plan, wide_tables
-from convert.precision.plan import Plan
 from convert.progress import Progress
 from convert.publish import check_output, publishing
+from convert.quantize.choose import choose_plan, exact_plan, wide_tables
+from convert.quantize.plan import Plan
 from convert.settings import Settings
-from runtime.bundle import FORMAT_VERSION, Bundle, Manifest, Precision, describe_file
+from runtime.bundle.folder import Bundle, describe_file
+from runtime.bundle.manifest import FORMAT_VERSION, Manifest, Precision
 from runtime.version import __version__
 
 

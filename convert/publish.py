@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from convert.errors import OutputError
-from runtime.bundle import MANIFEST
+from runtime.bundle.manifest import MANIFEST
 
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}  # left by file managers
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from convert.errors import UnsupportedError
-from runtime.bundle import Format, Layout, Precision
-from runtime.inputs import Input
+from runtime.bundle.manifest import Format, Layout, Precision
+from runtime.inputs.forms import Input
 
 _PRECISIONS: dict[tuple[Format, Layout], tuple[Precision, ...]] = {
     ("onnx", "fast"): ("fp32", "fp16", "int8", "int4"),

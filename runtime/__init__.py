@@ -1,8 +1,6 @@
 """Run Tercet bundles: bundle in, text out."""
 
-from runtime.decoding.search import Hypothesis
-from runtime.ensemble.ensemble import Ensemble
-from runtime.errors import (
+from runtime.core.errors import (
     BundleError,
     DeviceError,
     InputError,
@@ -11,6 +9,8 @@ from runtime.errors import (
     TercetWarning,
     UnknownTextWarning,
 )
+from runtime.decoding.search import Hypothesis
+from runtime.ensemble_model import Ensemble
 from runtime.loading import load
 from runtime.model import Model
 from runtime.shortcut import generate

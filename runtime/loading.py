@@ -3,18 +3,17 @@
 import os
 import re
 
-from runtime import limits
-from runtime.backends.cores import default_threads
-from runtime.backends.ports import standard_files
-from runtime.backends.standard import StandardBackend
-from runtime.backends.step import Backend
-from runtime.bundle import Bundle
-from runtime.errors import CudaUnavailableError, DeviceError, OptionError
-from runtime.inputs import warn
+from runtime.backends.resources import default_threads
+from runtime.backends.standard.backend import StandardBackend
+from runtime.bundle.folder import Bundle
+from runtime.bundle.optimum import open_bundle
+from runtime.bundle.ports import standard_files
+from runtime.bundle.probe import prove
+from runtime.core import limits
+from runtime.core.errors import CudaUnavailableError, DeviceError, OptionError, warn
+from runtime.core.step import Backend
+from runtime.inputs.processor import BundleReader
 from runtime.model import BundleModel
-from runtime.optimum import open_bundle
-from runtime.probe import prove
-from runtime.reader import BundleReader
 from runtime.text.tokenizer import Tokenizer
 
 
@@ -59,16 +58,14 @@ def _backend(bundle: Bundle, device: str, threads: int | None) -> Backend:
     elif bundle.manifest.layout == "standard":
         backend = _standard_onnx(bundle, kind, threads or default_threads())
     else:
-        from runtime.backends.fast import load_fast
-
-        return load_fast(bundle, kind, device_id, threads or default_threads())
+        return _fast_onnx(bundle, kind, device_id, threads or default_threads())
     if kind == "cuda":
         prove(backend, bundle.manifest.probe)
     return backend
 
 
 def _torchscript(bundle: Bundle, kind: str, device_id: int, threads: int | None) -> Backend:
-    from runtime.backends.torchscript import TorchGraphs, require_cuda
+    from runtime.backends.standard.torchscript import TorchGraphs, require_cuda
 
     if kind == "cuda":
         require_cuda(device_id)
@@ -77,7 +74,7 @@ def _torchscript(bundle: Bundle, kind: str, device_id: int, threads: int | None)
 
 
 def _standard_onnx(bundle: Bundle, kind: str, threads: int) -> Backend:
-    from runtime.backends.onnx_graphs import OnnxGraphs
+    from runtime.backends.standard.onnx_graphs import OnnxGraphs
 
     if kind == "cuda":
         raise CudaUnavailableError(
@@ -87,3 +84,15 @@ def _standard_onnx(bundle: Bundle, kind: str, threads: int) -> Backend:
     network = bundle.manifest.network
     files = {name: bundle.graph(kind, name) for name in standard_files(network.has_encoder)}
     return StandardBackend(OnnxGraphs(files, threads, not network.one_token_steps), network)
+
+
+def _fast_onnx(bundle: Bundle, kind: str, device_id: int, threads: int) -> Backend:
+    from runtime.backends.fast.backend import FastBackend
+    from runtime.backends.fast.cuda.backend import GpuBackend
+    from runtime.backends.fast.cuda.driver import require_cuda
+    from runtime.backends.sessions import Cpu, Gpu
+
+    if kind == "cpu":
+        return FastBackend(bundle, Cpu(threads))
+    require_cuda(device_id)
+    return GpuBackend(bundle, Gpu(device_id))

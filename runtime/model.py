@@ -5,21 +5,21 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, Self
 
-from runtime import calls
-from runtime.backends.step import Backend
-from runtime.bundle import Bundle
+from runtime.bundle.folder import Bundle
+from runtime.core.errors import InputError, OptionError, TercetError
+from runtime.core.options import unwrap
+from runtime.core.request import Request
+from runtime.core.step import Backend
 from runtime.decoding.beam import BeamSearch
-from runtime.decoding.engine import Engine
 from runtime.decoding.greedy import GreedySearch
-from runtime.decoding.loop import Job
-from runtime.decoding.options import unwrap
 from runtime.decoding.scoring import TargetScoring
 from runtime.decoding.search import Hypothesis, Search
-from runtime.errors import InputError, OptionError, TercetError
-from runtime.inputs import Input, listed, options_per_input
-from runtime.reader import BundleReader, Reader
+from runtime.inputs.forms import Input, listed, options_per_input
+from runtime.inputs.processor import BundleReader, Reader
 from runtime.reports import report_cut_outputs, report_truncation, report_unknown_text
-from runtime.request import Request
+from runtime.scheduler import calls
+from runtime.scheduler.job import Job
+from runtime.scheduler.scheduler import Engine
 
 
 class Model:

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from runtime.errors import InputError
+from runtime.core.errors import InputError
 from runtime.jobs.formats.records import is_blank, result_columns, results_of
 from runtime.jobs.run import BLOCK_RECORDS
 from runtime.loading import load

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
+from runtime.core.errors import UnknownTextWarning, warn
+from runtime.core.request import Request
 from runtime.decoding.search import Hypothesis
-from runtime.errors import UnknownTextWarning
-from runtime.inputs import warn
-from runtime.request import Request
 
 _MOST_NAMED = 40
 

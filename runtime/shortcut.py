@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from runtime.bundle import MANIFEST
-from runtime.ensemble.ensemble import Ensemble
-from runtime.errors import BundleError
-from runtime.inputs import Input
+from runtime.bundle.manifest import MANIFEST
+from runtime.core.errors import BundleError
+from runtime.ensemble_model import Ensemble
+from runtime.inputs.forms import Input
 from runtime.loading import load
 from runtime.model import Model
 

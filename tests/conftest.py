@@ -8,9 +8,9 @@ import transformers
 from hypothesis import HealthCheck, settings
 
 from convert.pipeline import convert
-from convert.precision import choose
+from convert.quantize import choose
 from convert.settings import Settings
-from runtime.decoding.planner import Planner
+from runtime.speculative.draft_length import Planner
 from tests.support import models
 from tests.support.hub import OfflineHub
 from tests.support.subject import Subject

@@ -23,9 +23,10 @@ import uvicorn
 
 import runtime
 from convert.pipeline import convert
-from runtime import limits, shortcut
-from runtime.backends.fast_batch import FastBatch
-from runtime.bundle import Bundle
+from runtime import shortcut
+from runtime.backends.fast.batch import FastBatch
+from runtime.bundle.folder import Bundle
+from runtime.core import limits
 from runtime.loading import load_unverified
 from tests.support.emulated_gpu import EmulatedGpu, load_on
 from tests.support.files import copy_of

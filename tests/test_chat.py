@@ -8,7 +8,7 @@ import pytest
 import runtime
 from convert.errors import ParityError
 from convert.parity.conversations import CONVERSATIONS
-from runtime import limits
+from runtime.core import limits
 from runtime.text.chat import messages as chat_messages
 from runtime.text.chat import prompt as chat_prompt
 from runtime.text.chat.template import render

@@ -19,7 +19,7 @@ from convert.errors import OutputError, ParityError
 from convert.network import biases
 from convert.network.architecture import Weight
 from convert.pipeline import convert
-from runtime.decoding import filters
+from runtime.decoding import logits_processors as filters
 from runtime.text.tokenizer import Tokenizer
 from tests.support.files import copy_of, corrupt_weight, edit_json, tercet
 

@@ -12,8 +12,9 @@ import pytest
 
 import runtime
 from convert.pipeline import convert
-from runtime.backends import capture, cuda
-from runtime.errors import CudaUnavailableError
+from runtime.backends.fast.cuda import driver as cuda
+from runtime.backends.fast.cuda import runner as capture
+from runtime.core.errors import CudaUnavailableError
 from tests.support import eager, mock_driver, models
 from tests.support.emulated_gpu import EmulatedGpu, load_on
 from tests.support.files import copy_of, corrupt_weight

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import runtime
-from runtime.backends.step import best_indices, rank
-from runtime.decoding.filters import Filters
+from runtime.core.arrays import best_indices
+from runtime.core.scores import rank
+from runtime.decoding.logits_processors import Filters
 from runtime.decoding.sampling import Sampler
 from tests.support import eager
 from tests.support.files import edit_json

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from convert.pipeline import convert
-from runtime.decoding.options import OPTION_NAMES
+from runtime.core.options import OPTION_NAMES
 from tests.support import models, tokenizers
 from tests.support.docs import PAGES, ROOT, all_blocks
 from tests.support.files import tercet

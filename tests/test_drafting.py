@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import runtime
-from runtime.backends.fast_batch import FastBatch
-from runtime.decoding import drafting
-from runtime.decoding.copying import LONGEST_MATCH, Copier
-from runtime.decoding.planner import Guesses, Planner
+from runtime.backends.fast.batch import FastBatch
+from runtime.speculative import draft_model as drafting
+from runtime.speculative.draft_length import Guesses, Planner
+from runtime.speculative.prompt_lookup import LONGEST_MATCH, Copier
 from tests.support.files import copy_of, tercet
 from tests.support.subject import Subject
 from tests.test_decoding import draw_filters, likely_tokens
@@ -52,7 +52,7 @@ def test_drafts_save_exact_steps_and_change_no_draw(subject, exact_steps, option
 def test_a_ruined_draft_changes_nothing_but_fails_parity(subject, exact_steps, tmp_path, noise):
     import onnx
 
-    from runtime.bundle import Bundle
+    from runtime.bundle.folder import Bundle
     from runtime.loading import load_unverified
 
     bundle = copy_of(subject.bundle, tmp_path)

@@ -191,7 +191,7 @@ def test_text_passes_between_tokenizers_even_in_mid_character(tiny, kind, text):
 
 
 def test_each_member_reads_a_token_once(tiny, monkeypatch):
-    from runtime.backends.slots import Slots
+    from runtime.backends.fast.slots import Slots
 
     fed, append = [], Slots.append
     monkeypatch.setattr(

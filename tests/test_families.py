@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from convert.errors import CheckpointError, UnsupportedError
 from convert.families import FAMILY_OF
 from convert.pipeline import convert
-from convert.precision import choose
-from runtime.backends.fast_batch import _PROMPT_CHUNK
+from convert.quantize import choose
+from runtime.backends.fast.batch import _PROMPT_CHUNK
 from tests.support import eager, models, tokenizers
 from tests.support.files import edit_json
 from tests.support.subject import Subject

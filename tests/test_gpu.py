@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import runtime
-from runtime.errors import CudaUnavailableError
+from runtime.core.errors import CudaUnavailableError
 from tests.support import eager, models
 from tests.support.files import tercet
 from tests.support.subject import Subject
@@ -22,7 +22,7 @@ def format(request):
     if request.param == "torchscript" and not torch.cuda.is_available():
         pytest.skip("torch has no CUDA here")
     if request.param == "onnx":
-        from runtime.backends.cuda import require_cuda
+        from runtime.backends.fast.cuda.driver import require_cuda
 
         try:
             require_cuda(0)

@@ -15,11 +15,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import runtime
-from runtime import limits
-from runtime.backends.cores import cpu_quota
-from runtime.bundle import Bundle
+from runtime.backends.resources import cpu_quota
+from runtime.bundle.folder import Bundle
 from runtime.commands.flags import _FLAGS
-from runtime.decoding.options import OPTION_NAMES, Options
+from runtime.core import limits
+from runtime.core.options import OPTION_NAMES, Options
 from runtime.text.streaming import TextStream
 from runtime.text.tokenizer import Tokenizer
 from tests.support import eager

@@ -16,7 +16,7 @@ from convert.errors import CheckpointError, ParityError, UnsupportedError
 from convert.families import FAMILY_OF
 from convert.families.weights import Weights
 from convert.parity import check, reference
-from convert.precision import choose
+from convert.quantize import choose
 from tests.support import eager, models
 from tests.support.files import copy_of, edit_json
 from tests.support.subject import Subject

@@ -9,21 +9,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from convert import families, pipeline
+from convert.case import Case
 from convert.checkpoint.opening import open_checkpoint
-from convert.emit.fused_ops import FusedOps
-from convert.emit.graph import MICROSOFT, Graph
-from convert.emit.integer_products import StoredChannels
-from convert.emit.weight_file import WeightFile
+from convert.emit.onnx.fused_ops import FusedOps
+from convert.emit.onnx.graph import MICROSOFT, Graph
+from convert.emit.onnx.quantized_matmul import StoredChannels
+from convert.emit.onnx.weight_file import WeightFile
 from convert.errors import ParityError, UnsupportedError
 from convert.network.architecture import join
-from convert.parity.samples import Case
 from convert.parity.tensors import request_for
 from convert.pipeline import convert
-from convert.precision.conditioning import Conditioning
-from convert.precision.folding import fold
-from convert.precision.measure import _forward
-from convert.precision.plan import Plan
-from convert.precision.rounding import Rounding
+from convert.quantize.calibration import _forward
+from convert.quantize.folding import fold
+from convert.quantize.plan import Plan
+from convert.quantize.rounding import Rounding
+from convert.quantize.transforms import Conditioning
 from convert.settings import Settings
 from runtime.backends.sessions import Cpu
 from tests.support import eager

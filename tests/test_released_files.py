@@ -8,7 +8,8 @@ import pytest
 
 import runtime
 from convert.settings import _PRECISIONS
-from runtime.bundle import FORMAT_VERSION, Bundle
+from runtime.bundle.folder import Bundle
+from runtime.bundle.manifest import FORMAT_VERSION
 from tests.support.files import tercet
 
 BUNDLES, JOBS = (Path(__file__).parent / "data" / name for name in ("bundles", "jobs"))

@@ -8,13 +8,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from convert.emit.graph import Graph
-from convert.emit.scores import top_by_groups
-from convert.emit.weight_file import WeightFile
-from convert.precision.bounded_head import bound_head
-from convert.precision.rounding import fit_quick_head
-from runtime.backends import host_runner
-from runtime.backends.host_runner import HostRunner, _Binding
+from convert.emit.onnx.graph import Graph
+from convert.emit.onnx.lm_head import top_by_groups
+from convert.emit.onnx.weight_file import WeightFile
+from convert.quantize.bounded_head import bound_head
+from convert.quantize.rounding import fit_quick_head
+from runtime.backends.fast import cpu_runner as host_runner
+from runtime.backends.fast.cpu_runner import HostRunner, _Binding
 from runtime.backends.sessions import Cpu
 from tests.support import eager
 from tests.test_decoding import draw_filters, likely_tokens

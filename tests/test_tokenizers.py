@@ -13,8 +13,8 @@ from convert import pipeline
 from convert.errors import CheckpointError, ParityError, UnsupportedError
 from convert.pipeline import convert
 from convert.settings import Settings
-from runtime.bundle import LFS_POINTER
-from runtime.decoding.options import Options
+from runtime.bundle.folder import LFS_POINTER
+from runtime.core.options import Options
 from runtime.text.streaming import TextStream
 from tests.support import drawn_tokenizers, eager, models, tokenizers
 from tests.support.drawn_tokenizers import LINES, ROLES, save_as_version_4

@@ -9,8 +9,8 @@ from huggingface_hub import snapshot_download
 from convert.checkpoint.config import ADAPTER_CONFIG_FILE, CONFIG_FILE, GENERATION_FILE
 from convert.checkpoint.tokenizers import files
 from convert.errors import CheckpointError
-from runtime.bundle import MANIFEST
-from runtime.errors import OptionError, brief
+from runtime.bundle.manifest import MANIFEST
+from runtime.core.errors import OptionError, brief
 
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?", re.ASCII)
 _CONFIGS = [CONFIG_FILE, GENERATION_FILE, ADAPTER_CONFIG_FILE, "quant*_config.json"]

@@ -6,7 +6,7 @@ from convert.checkpoint.source import Checkpoint
 from convert.checkpoint.tensors import has_weights
 from convert.errors import CheckpointError
 from convert.settings import Settings
-from runtime.errors import OptionError, TercetError
+from runtime.core.errors import OptionError, TercetError
 
 
 def open_checkpoint(source: str, settings: Settings = Settings()) -> Checkpoint:  # noqa: B008

@@ -10,7 +10,8 @@ from convert.checkpoint.hub import Location
 from convert.checkpoint.source import Checkpoint
 from convert.errors import CheckpointError
 from convert.settings import Settings
-from runtime.bundle import Bundle, Origin, Source
+from runtime.bundle.folder import Bundle
+from runtime.bundle.manifest import Origin, Source
 
 
 def source_record(checkpoint: Checkpoint, settings: Settings, destination: Path) -> Source:

@@ -8,7 +8,7 @@ from torch import Tensor
 from convert.checkpoint.quantization_settings import Quantization
 from convert.checkpoint.tensors import Stored, Tensors
 from convert.errors import CheckpointError, UnsupportedError
-from convert.precision.blocks import BLOCK_SIZES, Blocks, block_size
+from convert.network.blocks import BLOCK_SIZES, Blocks, block_size
 
 _PARTS = ("qweight", "qzeros", "scales", "g_idx")
 _AWQ_COLUMNS = {4: [0, 4, 1, 5, 2, 6, 3, 7], 8: [0, 2, 1, 3]}  # the field that holds each column

@@ -24,9 +24,9 @@ from convert.checkpoint.tensors import Tensors, open_tensors, read_json, sha256_
 from convert.checkpoint.tokenizers.loading import SourceTokenizer, load_tokenizer
 from convert.checkpoint.weight_names import refuse_other_models, refuse_unused, unwrapped_names
 from convert.errors import CheckpointError, UnsupportedError, reading
-from runtime.bundle import Precision
-from runtime.decoding.options import checkpoint_defaults
-from runtime.errors import OptionError
+from runtime.bundle.manifest import Precision
+from runtime.core.errors import OptionError
+from runtime.core.options import checkpoint_defaults
 
 
 class Checkpoint:

@@ -14,8 +14,8 @@ import torch
 from safetensors import safe_open
 
 from convert.errors import CheckpointError, reading
-from convert.precision.blocks import Blocks
-from runtime.bundle import refuse_lfs_pointer
+from convert.network.blocks import Blocks
+from runtime.bundle.folder import refuse_lfs_pointer
 
 USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
 

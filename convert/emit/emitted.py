@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from runtime.bundle import Embeddings
+from runtime.bundle.manifest import Embeddings
 
 
 class Emitted(NamedTuple):

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from convert.checkpoint.source import Checkpoint
 from convert.emit.emitted import Emitted
-from convert.emit.fast_layout import cache_shapes, write_fast
-from convert.emit.standard_layout import write_standard
+from convert.emit.onnx.fast_layout import cache_shapes, write_fast
+from convert.emit.onnx.standard_layout import write_standard
 from convert.network.architecture import Architecture
-from convert.precision.plan import Plan
+from convert.quantize.plan import Plan
 from convert.settings import Settings
-from runtime.bundle import Network
+from runtime.bundle.manifest import Network
 
 
 def write_graphs(
@@ -25,11 +25,11 @@ def write_graphs(
     if settings.format == "onnx" and settings.layout == "standard":
         _write_configs(checkpoint, folder)
     if architecture is None:
-        from convert.emit.traced import write_traced
+        from convert.emit.onnx.traced import write_traced
 
         return write_traced(checkpoint, folder, count)
     if settings.format == "torchscript":
-        from convert.emit.torchscript import write_torchscript
+        from convert.emit.torch.torchscript import write_torchscript
 
         emitted = write_torchscript(architecture, plan, folder, count)
     elif settings.layout == "standard":

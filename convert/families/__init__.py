@@ -13,7 +13,7 @@ from convert.checkpoint.weight_names import refuse_unused
 from convert.errors import UnsupportedError
 from convert.families.weights import Weights
 from convert.network.architecture import Architecture
-from runtime.errors import OptionError, suggestion
+from runtime.core.errors import OptionError, suggestion
 
 # A family is the module of that name, with a function `describe(config, weights)`.
 FAMILIES = {

@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from convert.precision.blocks import Blocks
+from convert.network.blocks import Blocks
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 

@@ -10,7 +10,7 @@ from convert.network.ops import Ops, Tensor
 
 
 class StandardGraphs:
-    """Each graph takes and returns tensors in the order of `runtime.backends.ports`."""
+    """Each graph takes and returns tensors in the order of `runtime.bundle.ports`."""
 
     def __init__(self, ops: Ops, architecture: Architecture) -> None:
         self._ops = ops

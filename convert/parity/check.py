@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from convert.case import Case
 from convert.checkpoint.source import Checkpoint
 from convert.parity import quality, samples
 from convert.parity.defaults import compare_defaults
@@ -11,17 +12,18 @@ from convert.parity.draft import compare_draft
 from convert.parity.generations import compare_generations, search_ids
 from convert.parity.reference import Reference
 from convert.parity.report import Check, Report, Sample
-from convert.parity.samples import Case, Inputs
+from convert.parity.samples import Inputs
 from convert.parity.tensors import compare_long_case, compare_tensors, run_cases, scored_positions
 from convert.parity.tokenizer import compare_tokenizer
 from convert.settings import Settings
-from runtime.bundle import Bundle, Manifest, Probe
-from runtime.decoding.options import UNSUPPORTED, as_list
-from runtime.errors import GraphError
-from runtime.inputs import Input
+from runtime.bundle.folder import Bundle
+from runtime.bundle.manifest import Manifest, Probe
+from runtime.bundle.probe import record_probe
+from runtime.core.errors import GraphError
+from runtime.core.options import UNSUPPORTED, as_list
+from runtime.inputs.forms import Input
 from runtime.loading import load_unverified
 from runtime.model import BundleModel, Model
-from runtime.probe import record_probe
 
 TOLERANCE = 5e-4  # about ten times the worst rounding seen on real models
 _NEW_TOKENS = 12

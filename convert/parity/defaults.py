@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from convert.parity.report import Check
-from runtime.decoding.options import OPTION_NAMES, UNSUPPORTED
+from runtime.core.options import OPTION_NAMES, UNSUPPORTED
 
 
 def compare_defaults(theirs: Any, ours: Mapping[str, Any]) -> Check:

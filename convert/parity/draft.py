@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from convert.case import Case
 from convert.parity.report import Check
-from convert.parity.samples import Case
 from convert.parity.tensors import request_for
 
 _AMONG_THE_BEST = 8

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from convert.case import Case
 from convert.parity import samples
 from convert.parity.reference import Reference
 from convert.parity.report import Check
-from convert.parity.samples import Case, Inputs
+from convert.parity.samples import Inputs
 from convert.parity.tensors import request_for
-from runtime.bundle import Network, Precision
-from runtime.inputs import Input
+from runtime.bundle.manifest import Network, Precision
+from runtime.inputs.forms import Input
 
 _OUTPUT_TOKENS = 32
 _INPUT_TOKENS = 256

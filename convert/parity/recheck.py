@@ -11,7 +11,7 @@ from convert.parity.check import check_parity
 from convert.parity.report import Check, Report
 from convert.progress import Progress
 from convert.settings import Settings
-from runtime.optimum import open_bundle
+from runtime.bundle.optimum import open_bundle
 
 
 def recheck(

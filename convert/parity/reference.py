@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import transformers
 
+from convert.case import Case
 from convert.checkpoint.source import Checkpoint
 from convert.errors import reading
-from convert.parity.samples import Case
-from runtime.backends.cache import cache_names
-from runtime.backends.step import Array, pad_right
-from runtime.decoding.options import as_list
+from runtime.backends.fast.kv_cache import cache_names
+from runtime.core.arrays import Array, pad_right
+from runtime.core.options import as_list
 
 _PREFILL_CHUNK = 512  # eager attention takes memory by the square of what it reads at once
 # These choose how transformers computes and what it returns, and never the tokens.

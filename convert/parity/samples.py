@@ -4,11 +4,12 @@ import random
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import cycle, islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from runtime.bundle import Network
-from runtime.errors import InputError, brief
-from runtime.inputs import Input, is_token_ids, token_ids
+from convert.case import Case
+from runtime.bundle.manifest import Network
+from runtime.core.errors import InputError, brief
+from runtime.inputs.forms import Input, is_token_ids, token_ids
 from runtime.text.chat.messages import normalise
 
 if TYPE_CHECKING:  # the command line imports this module before it needs torch
@@ -66,11 +67,6 @@ _LENGTHS = ((140, 140), (1, 2), (9, 9), (23, 12), (20, 5))
 # A trace can bake in a branch on the length, such as on whole blocks or on a long input.
 _TRACED_LENGTHS = ((256, 3), (700, 3))
 PAST_THE_WINDOW = 128  # tokens
-
-
-class Case(NamedTuple):
-    source: list[int]  # empty for a decoder-only model
-    target: list[int]  # the decoder's input
 
 
 class Inputs:

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from convert.case import Case
 from convert.parity.report import Check
-from convert.parity.samples import Case
-from runtime.backends.step import Array, Scores, log_sum_exp
-from runtime.decoding.options import Options
-from runtime.request import Request
+from runtime.core.arrays import Array, log_sum_exp
+from runtime.core.options import Options
+from runtime.core.request import Request
+from runtime.core.scores import Scores
 
 CACHED_STEPS = 4
 

@@ -9,10 +9,10 @@ from convert.checkpoint.tokenizers.loading import SourceTokenizer
 from convert.checkpoint.tokenizers.probes import probe_texts, vocabulary_ids
 from convert.parity.conversations import CONVERSATIONS
 from convert.parity.report import Check
-from runtime.decoding.options import Options
-from runtime.errors import InputError, TemplateLimitError
-from runtime.inputs import Input, is_chat
-from runtime.prompts import PromptBuilder
+from runtime.core.errors import InputError, TemplateLimitError
+from runtime.core.options import Options
+from runtime.inputs.forms import Input, is_chat
+from runtime.inputs.prompts import PromptBuilder
 from runtime.text.languages import UNTAGGED
 from runtime.text.tokenizer import Tokenizer
 

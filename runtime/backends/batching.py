@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from runtime.request import Request
+from runtime.core.request import Request
 
 MAX_SEQUENCES = 128  # beams and samples included
 TOKENS_PER_RUN = 1024  # enough to keep the cores busy; more only takes memory

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from runtime.backends.step import Array
-from runtime.errors import BundleError, DeviceError, TercetError, brief
+from runtime.core.arrays import Array
+from runtime.core.errors import BundleError, DeviceError, TercetError, brief
 
 # ONNX Runtime's own builds report to Microsoft, from a thread that hangs a forked child at exit.
 # It decides as it is imported, so an app that imported it first, or set this, keeps its choice.

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from runtime.bundle import Manifest
+from runtime.bundle.manifest import Manifest
 from runtime.commands.flags import Encoding, Field, InputFormat, options_from, with_decoding_flags
 from runtime.jobs.input import InputFile
 from runtime.loading import load

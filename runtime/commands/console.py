@@ -10,7 +10,7 @@ from typing import Any
 
 import typer
 
-from runtime.errors import TercetError
+from runtime.core.errors import TercetError
 
 ERROR_STATUS = 2
 CLOSED_PIPE_STATUS = 141  # what a shell reports for a program that SIGPIPE ended

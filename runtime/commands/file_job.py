@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from runtime.errors import InputError, OptionError, TercetError, UnknownTextWarning
+from runtime.core.errors import InputError, OptionError, TercetError, UnknownTextWarning
 from runtime.jobs.formats import FileFormat, format_of, open_format
 from runtime.jobs.formats.records import Outcome, Record, result_columns
 from runtime.jobs.identity import job_identity

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from runtime.errors import OptionError
+from runtime.core.errors import OptionError
 from runtime.jobs.formats import FileFormat
 
 # How to read a file of inputs.

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from runtime.commands.flags import Encoding, Field, InputFormat, options_from, with_decoding_flags
-from runtime.ensemble.ensemble import Ensemble
-from runtime.errors import OptionError
+from runtime.core.errors import OptionError
+from runtime.ensemble_model import Ensemble
 from runtime.jobs.identity import bundle_identity
 from runtime.jobs.input import InputFile
 from runtime.loading import load

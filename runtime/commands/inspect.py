@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from runtime.bundle import Bundle
-from runtime.errors import TercetError
+from runtime.bundle.folder import Bundle
+from runtime.bundle.optimum import open_bundle
+from runtime.core.errors import TercetError
 from runtime.loading import load_unverified
-from runtime.optimum import open_bundle
 
 
 def inspect(

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
-from runtime.backends.step import Scores, best_indices
+from runtime.core.arrays import best_indices
+from runtime.core.request import Request
+from runtime.core.scores import Scores
+from runtime.core.tree import Node
 from runtime.decoding.search import Ending, Path, Search
-from runtime.request import Node, Request
 from runtime.text.tokenizer import Tokenizer
 
 Candidate = tuple[float, Path, int]  # its score, the beam that it extends, and its token

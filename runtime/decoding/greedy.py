@@ -5,10 +5,10 @@ from math import isfinite
 
 import numpy as np
 
-from runtime.backends.step import CANDIDATES, Scores
-from runtime.decoding.filters import Choices
+from runtime.core.request import Request
+from runtime.core.scores import CANDIDATES, Scores
+from runtime.decoding.logits_processors import Choices
 from runtime.decoding.search import Ending, Path, Search
-from runtime.request import Request
 from runtime.text.tokenizer import Tokenizer
 
 

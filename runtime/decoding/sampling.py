@@ -5,10 +5,10 @@ import secrets
 import numpy as np
 import xxhash
 
-from runtime.backends.step import Array, log_sum_exp
-from runtime.decoding.filters import Choices
-from runtime.decoding.options import as_list
-from runtime.request import Request
+from runtime.core.arrays import Array, log_sum_exp
+from runtime.core.options import as_list
+from runtime.core.request import Request
+from runtime.decoding.logits_processors import Choices
 
 _CHUNK = 1 << 14  # tokens at a time, which stay in the processor's cache
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from runtime.backends.step import Scores
-from runtime.request import Node, Request
+from runtime.core.request import Request
+from runtime.core.scores import Scores
+from runtime.core.tree import Node
 
 _TOKENS_PER_STEP = 64  # each needs a row of logits
 

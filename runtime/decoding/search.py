@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
-from runtime.backends.step import Scores
-from runtime.decoding.filters import Choices, Filters, History
-from runtime.decoding.options import as_list
+from runtime.core.errors import InputError
+from runtime.core.options import as_list
+from runtime.core.request import Request
+from runtime.core.scores import Scores
+from runtime.core.tree import Node
+from runtime.decoding.logits_processors import Choices, Filters, History
 from runtime.decoding.sampling import Sampler
-from runtime.errors import InputError
-from runtime.request import Node, Request
 from runtime.text.stopping import StopStrings
 from runtime.text.tokenizer import Tokenizer
 

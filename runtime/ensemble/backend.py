@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from runtime.backends.step import Asks, Scores
+from runtime.core.request import Request
+from runtime.core.scores import Scores
+from runtime.core.step import Asks
+from runtime.core.tree import Node
 from runtime.ensemble.members import Follower, Member, Opinion
-from runtime.request import Node, Request
 
 # For each asked node, its members' opinions, the leader's first -> that node's scores.
 Method = Callable[[Sequence[Sequence[Opinion]]], list[Scores]]

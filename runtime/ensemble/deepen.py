@@ -10,10 +10,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runtime.backends.step import Array, Scores, best_indices, log_sum_exp, rank
-from runtime.embeddings import read_embeddings
+from runtime.backends.embeddings import read_embeddings
+from runtime.core.arrays import Array, best_indices, log_sum_exp
+from runtime.core.errors import OptionError
+from runtime.core.scores import Scores, rank
 from runtime.ensemble.members import Member, Opinion
-from runtime.errors import OptionError
 
 _EXACT_ROWS = 64
 _SHARPNESS = 100

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from runtime.backends.step import Array, Backend, Scores
-from runtime.bundle import Bundle
-from runtime.decoding.filters import penalise
+from runtime.bundle.folder import Bundle
+from runtime.core.arrays import Array
+from runtime.core.request import Request
+from runtime.core.scores import Scores
+from runtime.core.step import Backend
+from runtime.core.tree import Node
+from runtime.decoding.logits_processors import penalise
 from runtime.ensemble.vocabulary import Vocabulary
-from runtime.reader import BundleReader
-from runtime.request import Node, Request
+from runtime.inputs.processor import BundleReader
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runtime.backends.step import Array, Mixer, Scores, Share, log_sum_exp, rank
+from runtime.core.arrays import Array, log_sum_exp
+from runtime.core.scores import Mixer, Scores, Share, rank
 from runtime.ensemble.members import Opinion
 
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runtime.backends.step import Array, Scores, best_indices
+from runtime.core.arrays import Array, best_indices
+from runtime.core.scores import Scores
 from runtime.ensemble.members import Opinion
 
 _PROPOSED = 10

@@ -6,9 +6,11 @@ from typing import Any
 
 import xxhash
 
-from runtime.bundle import Manifest, TokenizerSpec, describe_file
+from runtime.bundle.folder import describe_file
+from runtime.bundle.manifest import Manifest
 from runtime.jobs.formats import FileFormat
 from runtime.jobs.input import InputFile
+from runtime.text.spec import TokenizerSpec
 
 _FIELDS = TokenizerSpec.__struct_fields__
 _FORMAT_1_FIELDS = _FIELDS[: _FIELDS.index("languages") + 1]

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO, cast
 
-from runtime.errors import InputError, OptionError
+from runtime.core.errors import InputError, OptionError
 from runtime.jobs.formats import FileFormat, format_of, open_format
 
 

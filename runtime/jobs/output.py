@@ -10,7 +10,7 @@ import msgspec
 import xxhash
 from filelock import FileLock, Timeout
 
-from runtime.errors import InputError, TercetError
+from runtime.core.errors import InputError, TercetError
 
 JOB_VERSION = 2  # raised when the same job would write other rows
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import xxhash
 
-from runtime.errors import InputError, TercetError
+from runtime.core.errors import InputError, TercetError
 from runtime.jobs.formats.records import Format, Outcome, Record
 from runtime.jobs.output import Output
 from runtime.model import Model

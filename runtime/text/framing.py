@@ -2,9 +2,9 @@
 
 from functools import cached_property
 
-from runtime.bundle import TokenizerSpec
-from runtime.decoding.options import Options, as_list
+from runtime.core.options import Options, as_list
 from runtime.text.codecs.base import Codec
+from runtime.text.spec import TokenizerSpec
 
 _END_OF_TEXT = "<|endoftext|>"  # some tokenizers give it no role, or only that of unknown token
 _ANSWER = "7291"  # text that no template holds

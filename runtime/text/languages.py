@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from runtime.bundle import Frame, Languages
-from runtime.decoding.options import Options
-from runtime.errors import OptionError, suggestion
+from runtime.core.errors import OptionError, suggestion
+from runtime.core.options import Options
+from runtime.text.spec import Frame, Languages
 
 UNTAGGED = ""  # as a target language: Marian's source gets no tag
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from runtime.decoding.options import Options
+from runtime.core.options import Options
 from runtime.text.codecs.base import BYTE_PIECE, REPLACEMENT, UNKNOWN
 from runtime.text.tokenizer import CONTEXT_TOKENS, DEFAULTS, TIDIED, Tokenizer
 

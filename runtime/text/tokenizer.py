@@ -5,12 +5,12 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from runtime.bundle import Frame, TokenizerSpec
-from runtime.decoding.options import Options
-from runtime.errors import BundleError, InputError, TercetError, brief
+from runtime.core.errors import BundleError, InputError, TercetError, brief
+from runtime.core.options import Options
 from runtime.text.codecs import CODECS
 from runtime.text.codecs.base import UNKNOWN
 from runtime.text.framing import Framing
+from runtime.text.spec import Frame, TokenizerSpec
 
 # What transformers' `clean_up_tokenization_spaces` closes up, in its order.
 TIDIED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")

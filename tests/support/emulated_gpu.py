@@ -4,11 +4,11 @@ import threading
 
 import numpy as np
 
-from runtime.backends.fast import GpuBackend
+from runtime.backends.fast.cuda.backend import GpuBackend
 from runtime.backends.sessions import Cpu, Gpu
-from runtime.bundle import Bundle
+from runtime.bundle.folder import Bundle
+from runtime.inputs.processor import BundleReader
 from runtime.model import BundleModel
-from runtime.reader import BundleReader
 from runtime.text.tokenizer import Tokenizer
 
 

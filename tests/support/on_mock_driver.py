@@ -7,19 +7,20 @@ from unittest import mock
 import numpy as np
 import onnxruntime
 
-from runtime.backends import fast
+from runtime.backends.fast.backend import optimization
+from runtime.backends.fast.cuda import backend as cuda
 from runtime.backends.sessions import _LEVELS, CUDA_PROVIDER, Gpu
-from runtime.backends.step import Share
-from runtime.bundle import Bundle
-from runtime.decoding.options import Options
-from runtime.request import Request
+from runtime.bundle.folder import Bundle
+from runtime.core.options import Options
+from runtime.core.request import Request
+from runtime.core.scores import Share
 
 
 def nodes_out_of_place(bundle, name):
     """Those left on the CPU, and any that rearranges weights at every run."""
     path = bundle.graph("cuda", name)
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = _LEVELS[fast.optimization(bundle, "cuda")]
+    options.graph_optimization_level = _LEVELS[optimization(bundle, "cuda")]
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(path, options, [CUDA_PROVIDER], enable_fallback=0)
@@ -34,8 +35,8 @@ def nodes_out_of_place(bundle, name):
 
 
 def take_steps(bundle):
-    with mock.patch.object(fast, "prove"):  # the scores are meaningless
-        backend = fast.GpuBackend(bundle, Gpu(0))
+    with mock.patch.object(cuda, "prove"):  # the scores are meaningless
+        backend = cuda.GpuBackend(bundle, Gpu(0))
     batch, has_encoder = backend.open(), bundle.manifest.network.has_encoder
     requests = [Request([5] * size * has_encoder, [5], 1, 999, Options()) for size in (3, 4, 5)]
     batch.admit(requests)

@@ -9,7 +9,7 @@ from typing import Any
 from convert.checkpoint.config import CONFIG_FILE
 from convert.checkpoint.tensors import read_json
 from convert.errors import CheckpointError
-from runtime.bundle import is_lfs_pointer, refuse_lfs_pointer
+from runtime.bundle.folder import is_lfs_pointer, refuse_lfs_pointer
 from runtime.text.codecs.tokenizer_json import TOKENIZER_FILE
 
 SETTINGS_FILE = "tokenizer_config.json"

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from convert.checkpoint.tokenizers.probes import vocabulary_ids
-from runtime.bundle import Frame, Languages
+from runtime.text.spec import Frame, Languages
 from runtime.text.tokenizer import find_frame
 
 # What these classes added in version 4. Without a tokenizer.json, version 5 adds nothing.

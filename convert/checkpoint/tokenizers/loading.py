@@ -18,8 +18,8 @@ from convert.checkpoint.tokenizers.from_json import from_tokenizer_json
 from convert.checkpoint.tokenizers.from_pieces import PieceTokenizer
 from convert.checkpoint.tokenizers.probes import probe_texts, vocabulary_texts
 from convert.errors import CheckpointError, UnsupportedError, reading
-from runtime.bundle import Frame, Languages
 from runtime.text.codecs.tokenizer_json import TOKENIZER_FILE
+from runtime.text.spec import Frame, Languages
 
 # These leave the text to their SentencePiece model. Others, such as ALBERT's, edit it first.
 _PLAIN_PIECES = ("T5", "Llama", "MBart", "Nllb", "Pegasus", "Barthez", "XLMRoberta", "Tokenizers")

@@ -9,10 +9,10 @@ from convert.checkpoint.tokenizers.frames import frame_of
 from convert.checkpoint.tokenizers.from_pieces import PieceTokenizer
 from convert.checkpoint.tokenizers.loading import SourceTokenizer
 from convert.errors import UnsupportedError
-from runtime.bundle import Frame, TokenizerSpec
 from runtime.text.codecs.sentence_piece import SOURCE_PIECES_FILE, TARGET_PIECES_FILE
 from runtime.text.codecs.tokenizer_json import TOKENIZER_FILE
 from runtime.text.codecs.vocabulary import VOCABULARY_FILE, AddedToken, Vocabulary
+from runtime.text.spec import Frame, TokenizerSpec
 
 
 def write_tokenizer(source: SourceTokenizer | None, folder: Path) -> TokenizerSpec:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal, TextIO
 
-from runtime.errors import InputError, OptionError
+from runtime.core.errors import InputError, OptionError
 from runtime.jobs.formats.jsonl import JsonLines
 from runtime.jobs.formats.lines import TextLines, read_lines
 from runtime.jobs.formats.records import Format

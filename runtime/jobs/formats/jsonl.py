@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from runtime.errors import InputError, brief
+from runtime.core.errors import InputError, brief
 from runtime.jobs.formats.lines import unreadable
 from runtime.jobs.formats.records import Outcome, Record, is_blank, no_such_field, results_of
 

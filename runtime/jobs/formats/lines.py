@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from runtime import limits
-from runtime.bundle import LFS_POINTER
-from runtime.errors import InputError
+from runtime.bundle.folder import LFS_POINTER
+from runtime.core import limits
+from runtime.core.errors import InputError
 from runtime.jobs.formats.records import Outcome, Record, results_of
 
 _LONGEST_LINE = 8 * limits.MAX_INPUT_CHARACTERS  # JSON may escape each character

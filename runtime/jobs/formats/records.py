@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from math import isnan
 from typing import Any, Protocol
 
+from runtime.core.errors import InputError, TercetError, suggestion
 from runtime.decoding.search import Hypothesis
-from runtime.errors import InputError, TercetError, suggestion
 
 Outcome = list[Hypothesis] | TercetError | None  # None for a blank record
 

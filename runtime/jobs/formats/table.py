@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
-from runtime import limits
-from runtime.errors import InputError
+from runtime.core import limits
+from runtime.core.errors import InputError
 from runtime.jobs.formats.lines import unreadable
 from runtime.jobs.formats.records import Outcome, Record, no_such_field, results_of
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from runtime.errors import InputError
+from runtime.core.errors import InputError
 from runtime.text.chat.template import literal_text
 from runtime.text.codecs.base import any_of
 from runtime.text.tokenizer import Tokenizer

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from runtime.errors import InputError
+from runtime.core.errors import InputError
 from runtime.text.chat.template import Message, try_render
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # in order of precedence

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from runtime.decoding.options import Options
-from runtime.errors import InputError
-from runtime.inputs import warn
+from runtime.core.errors import InputError, warn
+from runtime.core.options import Options
 from runtime.text.chat.control_tokens import ControlTokens, unmarked
 from runtime.text.chat.messages import REASONING_KEYS, normalise, plain_data
 from runtime.text.chat.template import Message, render

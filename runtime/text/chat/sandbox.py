@@ -11,8 +11,8 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from runtime import limits
-from runtime.errors import TemplateLimitError
+from runtime.core import limits
+from runtime.core.errors import TemplateLimitError
 
 _deadline: ContextVar[float] = ContextVar("deadline")
 

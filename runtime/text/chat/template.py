@@ -11,7 +11,7 @@ from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 
-from runtime.errors import InputError, TemplateLimitError, brief
+from runtime.core.errors import InputError, TemplateLimitError, brief
 from runtime.text.chat import sandbox
 
 Message = dict[str, Any]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from runtime.errors import InputError
+from runtime.core.errors import InputError
 from runtime.text.codecs.base import REPLACEMENT, fallback_byte
 from runtime.text.codecs.vocabulary import SplittingCodec
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tokenizers
 
-from runtime.errors import InputError, brief
+from runtime.core.errors import InputError, brief
 from runtime.text.codecs.base import IN_NO_VOCABULARY, REPLACEMENT, UNKNOWN, any_of, fallback_byte
 
 TOKENIZER_FILE = "tokenizer.json"

@@ -1,0 +1,1 @@
+"""The network as ONNX graphs, in the fast and the standard layout."""

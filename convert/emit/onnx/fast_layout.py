@@ -1,0 +1,150 @@
+"""The three graphs of the fast layout. Each layer's weights belong to one of them only."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from convert.emit.emitted import Emitted
+from convert.emit.onnx.cpu_ops import CpuOps
+from convert.emit.onnx.cuda_helpers import HELPERS
+from convert.emit.onnx.cuda_ops import CudaOps
+from convert.emit.onnx.float_matmul import table_key
+from convert.emit.onnx.fused_ops import (
+    FAST_OPSET,
+    Append,
+    CachedAttention,
+    FusedOps,
+    Storage,
+    cached_head_size,
+)
+from convert.emit.onnx.graph import Graph
+from convert.emit.onnx.lm_head import output_scores
+from convert.emit.onnx.shortlist import output_scores_or_shortlist
+from convert.emit.onnx.weight_file import WEIGHTS_FILE, WeightFile
+from convert.network import transformer
+from convert.network.architecture import Architecture, Attention
+from convert.network.biases import Biases
+from convert.quantize.folding import fold
+from convert.quantize.plan import Plan
+from runtime.backends.fast.kv_cache import cache_names
+from runtime.bundle.manifest import CacheShape
+
+
+def write_fast(
+    architecture: Architecture, plan: Plan, folder: Path, on_write: Callable[[int], object]
+) -> Emitted:
+    builders: dict[str, Callable[[FusedOps, Architecture], None]] = {"decoder_with_past": _step}
+    if architecture.encoder is not None:
+        builders = {"encoder": _encoder, "decoder_init": _decoder_init} | builders
+    architecture, plan = fold(architecture, plan)
+    storage = Storage(
+        plan, [stack.embedding for stack in architecture.stacks], architecture.head.weight
+    )
+    files: dict[str, dict[str, str]] = {"cpu": {}, "cuda": {}}
+
+    with WeightFile(folder / WEIGHTS_FILE, on_write) as weights:
+
+        @contextmanager
+        def writing(provider: str, name: str) -> Iterator[Graph]:
+            graph = Graph(weights, FAST_OPSET)
+            yield graph
+            files[provider][name] = name + (".onnx" if provider == "cpu" else f".{provider}.onnx")
+            graph.save(folder / files[provider][name])
+
+        for provider, ops in (("cpu", CpuOps), ("cuda", CudaOps)):
+            for name, build in builders.items():
+                with writing(provider, name) as graph:
+                    build(ops(graph, storage), architecture)
+        for helper in HELPERS:
+            with writing("cuda", helper.__name__) as graph:
+                helper(graph)
+        if plan.draft is not None:
+            copy, draft = fold(architecture, plan.draft)
+            with writing("cpu", "draft") as graph:
+                _step(CpuOps(graph, replace(storage, plan=draft)), copy)
+
+    table = architecture.decoder.embedding
+    return Emitted(files, weights.embeddings(table_key(table, plan.of_table(table))))
+
+
+def cache_shapes(architecture: Architecture) -> tuple[CacheShape, CacheShape | None]:
+    """Of self-attention, and of cross-attention if there is any."""
+    layers = architecture.decoder.layers
+    own, cross = layers[0].self_attention, layers[0].cross_attention
+    return (
+        CacheShape(layers=len(layers), heads=own.kv_heads, head_size=cached_head_size(own)),
+        CacheShape(len(layers), cross.kv_heads, cross.head_size) if cross else None,
+    )
+
+
+def _encoder(ops: FusedOps, architecture: Architecture) -> None:
+    stack, graph = architecture.encoder, ops.graph
+    assert stack is not None
+    ids = graph.input("input_ids", np.int64, ["batch", "source"])
+    mask = graph.input("attention_mask", np.int64, ["batch", "source"])
+    axes: list[int | str] = ["batch", "source", stack.embedding.shape[1]]
+    graph.output("last_hidden_state", transformer.encode(ops, stack, ids, mask), np.float32, axes)
+
+
+def _decoder_init(ops: FusedOps, architecture: Architecture) -> None:
+    graph, shape = ops.graph, cache_shapes(architecture)[1]
+    assert shape is not None
+    width = architecture.cross_attentions[0].key.weight.shape[1]
+    encoded = graph.input("encoder_hidden_states", np.float32, ["batch", "source", width])
+    cache = transformer.cross_cache(ops, architecture, encoded)
+    for name, plane in zip(cache_names("cross", shape.layers), cache, strict=True):
+        graph.output(name, plane, np.float32, _axes(shape, "source"))
+
+
+def _step(ops: FusedOps, architecture: Architecture) -> None:
+    graph, ops.is_step = ops.graph, True
+    own, cross = cache_shapes(architecture)
+    ids = graph.input("input_ids", np.int64, ["batch", "tokens"])
+    positions = graph.input("position_ids", np.int64, ["batch", "tokens"])
+    append = Append(
+        graph.input("past_lengths", np.int64, ["batch"]),
+        graph.input("new_lengths", np.int64, ["batch"]),
+        graph.input("distances", np.int64, ["batch", "tokens", "slots"]),
+    )
+    scored = graph.input("scored", np.int64, ["scored"])
+    past = _cache_inputs(graph, "past", own, "capacity")
+    source = None
+    if cross is not None:
+        bias = ops.source_bias(graph.input("source_mask", np.int64, ["batch", "source"]), ids)
+        source = transformer.Source(_cache_inputs(graph, "cross", cross, "source"), bias)
+    biases, present = Biases(ops, append.distances, causal=True), []
+
+    def attend(index: int, attention: Attention, query: str, key: str, value: str) -> str:
+        cache, bias = past[2 * index : 2 * index + 2], biases.of(attention)
+        step = CachedAttention(query, key, value, cache, bias, attention, append)
+        mixed, *planes = ops.attend_cached(step)
+        present.extend(planes)
+        return mixed
+
+    head = architecture.head
+    width = head.weight.shape[1]
+
+    def select(x: str) -> str:
+        return ops.unsqueeze(graph.op("Gather", ops.reshape(x, [-1, width]), scored), 0)
+
+    stack = architecture.decoder
+    hidden = transformer.run_stack(ops, stack, ids, positions, attend, source, select)
+    hidden = transformer.scaled(ops, ops.reshape(hidden, [-1, width]), architecture.output_scale)
+    if isinstance(ops, CpuOps) and ops.plan.shortlists:
+        output_scores_or_shortlist(ops, head, hidden)
+    else:
+        output_scores(ops, head, hidden)
+    for name, plane in zip(cache_names("present", own.layers), present, strict=True):
+        graph.output(name, plane, np.float32, _axes(own, "capacity"))
+
+
+def _cache_inputs(graph: Graph, prefix: str, shape: CacheShape, slots: str) -> list[str]:
+    names = cache_names(prefix, shape.layers)
+    return [graph.input(name, np.float32, _axes(shape, slots)) for name in names]
+
+
+def _axes(shape: CacheShape, slots: str) -> list[int | str]:
+    return ["batch", shape.heads, slots, shape.head_size]

@@ -1,0 +1,42 @@
+"""The fast layout's table lookups, and its matrix products in fp32 and fp16."""
+
+from onnx import TensorProto
+
+from convert.emit.onnx.graph import Graph
+from convert.network.architecture import Weight
+from convert.quantize.plan import FLOAT_TYPES
+from runtime.bundle.manifest import Precision
+
+
+def table_key(table: Weight, precision: Precision) -> str:
+    return table.name if precision == "fp32" else f"{table.name}.fp16"
+
+
+def stored_table(graph: Graph, table: Weight, precision: Precision, alias: str = "") -> str:
+    dtype = FLOAT_TYPES[precision]
+    return graph.weight(table_key(table, precision), lambda: table.load().to(dtype), alias)
+
+
+def look_up(graph: Graph, table: Weight, precision: Precision, ids: str) -> str:
+    rows = graph.op("Gather", stored_table(graph, table, precision), ids)
+    return rows if precision == "fp32" else graph.op("Cast", rows, to=TensorProto.FLOAT)
+
+
+def float_product(
+    graph: Graph, x: str, weight: Weight, precision: Precision, *, is_table: bool, has_fp16: bool
+) -> str:
+    """Where a provider has no fast fp16 product, the weight is widened as the graph loads."""
+    if is_table:
+        # Packing reads the whole table. With a mapping of its own, that is let go afterwards.
+        matrix = stored_table(graph, weight, precision, alias=".head")
+    elif precision == "fp32":
+        matrix = graph.weight(f"{weight.name}.T", lambda: weight.load().T)
+    else:
+        matrix = graph.weight(f"{weight.name}.T.fp16", lambda: weight.load().half().T)
+    narrow = precision == "fp16" and has_fp16
+    if narrow:
+        x = graph.op("Cast", x, to=TensorProto.FLOAT16)
+    elif precision == "fp16":
+        matrix = graph.op("Cast", matrix, to=TensorProto.FLOAT)
+    y = graph.op("Gemm", x, matrix, transB=1) if is_table else graph.op("MatMul", x, matrix)
+    return graph.op("Cast", y, to=TensorProto.FLOAT) if narrow else y

@@ -1,0 +1,176 @@
+"""`Ops` as ONNX Runtime's fused operators, with attention that writes its cache in place."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import NamedTuple
+
+from torch import Tensor
+
+from convert.emit.onnx.float_matmul import float_product, look_up
+from convert.emit.onnx.graph import MICROSOFT, Graph
+from convert.emit.onnx.ops import OnnxOps
+from convert.emit.onnx.quantized_linears import Parts, rotate, store_as_they_are, store_rounded
+from convert.emit.onnx.quantized_matmul import ByRow, StoredBlocks, StoredChannels
+from convert.network.architecture import Activation, Attention, Linear, Norm, Weight, join
+from convert.network.biases import padding_bias
+from convert.quantize.plan import FLOAT_TYPES, Plan
+from convert.quantize.rounding import Rounding
+from runtime.bundle.manifest import Precision
+
+FAST_OPSET = 24
+
+
+class Append(NamedTuple):
+    """Where a step's tokens go in each row of the cache."""
+
+    past_lengths: str
+    new_lengths: str
+    distances: str
+
+
+class CachedAttention(NamedTuple):
+    query: str
+    key: str
+    value: str
+    past: Sequence[str]  # the cache's keys and values
+    bias: str
+    attention: Attention
+    append: Append
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How weights are stored. The graphs of all providers share one, and so share the weights."""
+
+    plan: Plan
+    tables: Sequence[Weight]
+    head: Weight  # stored by rows like a table, since rescoring looks them up
+    quantized: dict[str, Parts] = field(default_factory=dict)  # by the name of a product
+
+
+def cached_head_size(attention: Attention) -> int:
+    """GroupQueryAttention takes only multiples of 8, so other heads are padded with zeros."""
+    return -(-attention.head_size // 8) * 8
+
+
+class FusedOps(OnnxOps, ABC):
+    """What the providers' graphs share. Only weights and their products are ever narrow."""
+
+    has_fp16: bool
+    is_step = False  # of decoding, which mostly reads a few tokens
+
+    def __init__(self, graph: Graph, storage: Storage) -> None:
+        super().__init__(graph, storage.tables)
+        self.storage = storage
+        self.plan = storage.plan
+        self.by_row: dict[str, ByRow] = {}  # products whose last step the next operator may take
+        self._rms_norms: dict[str, tuple[str, Norm]] = {}  # what each such value was made from
+
+    def embed(self, table: Weight, ids: str) -> str:
+        precision = self.plan.of_table(table) if table in self.tables else "fp32"
+        return look_up(self.graph, table, precision, ids)
+
+    def linears(self, x: str, layers: Sequence[Linear]) -> list[str]:
+        outputs = []
+        for precision, group in groupby(layers, lambda layer: self.plan.of(layer.weight)):
+            alike = tuple(group)
+            if precision not in FLOAT_TYPES:
+                products = self._integer_products(x, alike, precision)
+            else:
+                weight = join(alike).weight
+                is_table = weight in self.tables or weight is self.storage.head
+                y = float_product(
+                    self.graph, x, weight, precision, is_table=is_table, has_fp16=self.has_fp16
+                )
+                products = [(alike, y)]
+            for part, y in products:
+                outputs += self.split(self.add_bias(y, join(part)), part)
+        return outputs
+
+    def norm(self, x: str, norm: Norm) -> str:
+        if norm.bias is not None:
+            return super().norm(x, norm)
+        weight = self.constant(norm.weight)
+        y = self.graph.op("RMSNormalization", x, weight, epsilon=float(norm.epsilon))
+        self._rms_norms[y] = (x, norm)
+        return y
+
+    def activate(self, x: str, activation: Activation) -> str:
+        if activation == "relu":
+            return super().activate(x, activation)
+        if activation == "silu":
+            return self.graph.op("QuickGelu", x, domain=MICROSOFT, alpha=1.0)
+        if activation == "gelu" and (biased := self.graph.inputs_to("Add", x)):
+            return self.graph.op("BiasGelu", *biased, domain=MICROSOFT)
+        return self.graph.op("Gelu", x, approximate="none" if activation == "gelu" else "tanh")
+
+    def rotate(self, x: str, cos: str, sin: str, heads: int, head_size: int) -> str:
+        return self.graph.op("RotaryEmbedding", x, cos, sin, num_heads=heads)
+
+    def attend(self, query: str, key: str, value: str, bias: str, attention: Attention) -> str:
+        query = self.heads_first(query, attention.heads)
+        mixed = self.graph.op("Attention", query, key, value, bias, scale=float(attention.scale))
+        return self.tokens_first(mixed)
+
+    def source_bias(self, mask: str, ids: str) -> str:
+        """What hides a source's padding from the decoder's `ids`."""
+        bias: str = padding_bias(self, mask, ids)
+        return bias
+
+    def attend_cached(self, step: CachedAttention) -> list[str]:
+        """Append the keys and values, and attend. Gives the result, then the cache's two planes."""
+        size, padded = step.attention.head_size, cached_head_size(step.attention)
+        query, key, value = (self._resize_heads(part, size, padded) for part in step[:3])
+        mixed, *present = self._append_and_attend(step._replace(query=query, key=key, value=value))
+        return [self._resize_heads(mixed, padded, size), *present]
+
+    def heads_first(self, x: str, heads: int) -> str:
+        return self.permute(self.regroup(x, (heads, -1)), (0, 2, 1, 3))
+
+    def tokens_first(self, x: str) -> str:
+        return self.regroup(self.permute(x, (0, 2, 1, 3)), (-1,))
+
+    @abstractmethod
+    def _append_and_attend(self, step: CachedAttention) -> list[str]: ...
+
+    @abstractmethod
+    def _times_channels(self, x: str, channels: StoredChannels, is_head: bool) -> str: ...
+
+    def _integer_products(
+        self, x: str, layers: Sequence[Linear], precision: Precision
+    ) -> list[tuple[Sequence[Linear], str]]:
+        joined, stored, file = join(layers), self.storage.quantized, self.graph.weights
+        rounding = self.plan.roundings.get(joined.name) or Rounding(precision)
+        if joined.name not in stored and self.plan.as_stored:
+            stored[joined.name] = store_as_they_are(file, layers)
+        elif joined.name not in stored:
+            stored[joined.name] = store_rounded(file, layers, rounding)
+        is_head = joined.weight.name == self.storage.head.name
+        x = self._smooth(x, joined, rounding.conditioning.smoothing)
+        if rounding.conditioning.rotated:  # the head reads [scored, width]
+            x = rotate(self, x, rank=2 if is_head else 3, width=joined.weight.shape[1])
+
+        def product(weights: StoredBlocks | StoredChannels) -> str:
+            if isinstance(weights, StoredBlocks):
+                return weights.product(self.graph, x)
+            return self._times_channels(x, weights, is_head)
+
+        return [(part, product(weights)) for part, weights in stored[joined.name]]
+
+    def _smooth(self, x: str, layer: Linear, smoothing: Tensor | None) -> str:
+        if smoothing is None:
+            return x
+        key = f"{layer.name}.smoothing"
+        if x not in self._rms_norms:
+            return self.multiply(x, self.graph.weight(key, lambda: smoothing))
+        before, norm = self._rms_norms[x]  # the norm's gain takes it for free
+        gain = Weight.of(f"{key}.gain", norm.weight.load() * smoothing)
+        return self.norm(before, replace(norm, weight=gain))
+
+    def _resize_heads(self, x: str, size: int, new_size: int) -> str:
+        if size == new_size:
+            return x
+        pads = self.graph.literal([0] * 7 + [new_size - size])  # a negative pad cuts
+        return self.regroup(self.graph.op("Pad", self.regroup(x, (-1, size)), pads), (-1,))

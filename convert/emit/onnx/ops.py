@@ -1,0 +1,148 @@
+"""`Ops` as ONNX nodes from the default domain, which any runtime can run."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from onnx import TensorProto
+
+from convert.emit.onnx.graph import Graph
+from convert.network.architecture import Activation, Attention, Linear, Norm, Weight, join
+
+STANDARD_OPSET = 17
+
+
+class OnnxOps:
+    def __init__(self, graph: Graph, tables: Sequence[Weight]) -> None:
+        self.graph = graph
+        self.tables = tables  # the embeddings, whose stored rows a tied head must share
+
+    def constant(self, weight: Weight) -> str:
+        return self.graph.weight(weight.name, weight.load)
+
+    def embed(self, table: Weight, ids: str) -> str:
+        return self.graph.op("Gather", self.constant(table), ids)
+
+    def linears(self, x: str, layers: Sequence[Linear]) -> list[str]:
+        joined = join(layers)
+        return self.split(self.add_bias(self._product(x, joined), joined), layers)
+
+    def _product(self, x: str, layer: Linear) -> str:
+        weight, graph = layer.weight, self.graph
+        if weight in self.tables:
+            return graph.op("MatMul", x, graph.op("Transpose", self.constant(weight)))
+        return graph.op("MatMul", x, graph.weight(f"{weight.name}.T", lambda: weight.load().T))
+
+    def add_bias(self, x: str, layer: Linear) -> str:
+        return x if layer.bias is None else self.add(x, self.constant(layer.bias))
+
+    def split(self, x: str, layers: Sequence[Linear]) -> list[str]:
+        if len(layers) == 1:
+            return [x]
+        sizes = self.graph.literal([layer.weight.shape[0] for layer in layers])
+        return self.graph.ops("Split", [x, sizes], len(layers), axis=-1)
+
+    def norm(self, x: str, norm: Norm) -> str:
+        op, weight = self.graph.op, self.constant(norm.weight)
+        if norm.bias is not None:
+            bias = self.constant(norm.bias)
+            return op("LayerNormalization", x, weight, bias, epsilon=norm.epsilon)
+        # ONNX Runtime knows this pattern, and fuses it.
+        mean = op("ReduceMean", op("Pow", x, self._operand(2.0)), axes=[-1])
+        root = op("Sqrt", op("Add", mean, self._operand(float(norm.epsilon))))
+        return op("Mul", op("Div", x, root), weight)
+
+    def activate(self, x: str, activation: Activation) -> str:
+        op = self.graph.op
+        if activation == "relu":
+            return op("Relu", x)
+        if activation == "silu":
+            return op("Mul", x, op("Sigmoid", x))
+        if activation == "gelu":
+            curve = op("Erf", op("Div", x, self._operand(math.sqrt(2))))
+        else:
+            cubic = self.add(x, self.multiply(op("Pow", x, self._operand(3.0)), 0.044715))
+            curve = op("Tanh", self.multiply(cubic, math.sqrt(2 / math.pi)))
+        return op("Mul", self.multiply(x, 0.5), op("Add", curve, self._operand(1.0)))
+
+    def add(self, a: str, b: str | int) -> str:
+        return a if b == 0 else self.graph.op("Add", a, self._operand(b))
+
+    def subtract(self, a: str, b: str) -> str:
+        return self.graph.op("Sub", a, b)
+
+    def multiply(self, a: str, b: str | float) -> str:
+        return self.graph.op("Mul", a, self._operand(b))
+
+    def clip(self, x: str, low: int, high: int) -> str:
+        return self.graph.op("Clip", x, self._operand(low), self._operand(high))
+
+    def differs(self, ids: str, token: int) -> str:
+        op = self.graph.op
+        return op("Cast", op("Not", op("Equal", ids, self._operand(token))), to=TensorProto.INT64)
+
+    def running_sum(self, x: str) -> str:
+        return self.graph.op("CumSum", x, self._operand(1))
+
+    def length(self, x: str, axis: int) -> str:
+        return self.graph.op("Gather", self.graph.op("Shape", x), self._operand(axis))
+
+    def indices(self, x: str, axis: int) -> str:
+        bounds = (self._operand(0), self.length(x, axis), self._operand(1))
+        return self.unsqueeze(self.graph.op("Range", *bounds), 0)
+
+    def unsqueeze(self, x: str, axis: int) -> str:
+        return self.graph.op("Unsqueeze", x, self.graph.literal([axis]))
+
+    def permute(self, x: str, order: Sequence[int]) -> str:
+        return self.graph.op("Transpose", x, perm=order)
+
+    def regroup(self, x: str, sizes: Sequence[int]) -> str:
+        return self.reshape(x, [0, 0, *sizes])
+
+    def reshape(self, x: str, shape: Sequence[int]) -> str:
+        return self.graph.op("Reshape", x, self.graph.literal(shape))
+
+    def concat(self, parts: Sequence[str], axis: int) -> str:
+        return self.graph.op("Concat", *parts, axis=axis)
+
+    def cos_sin(self, positions: str, frequencies: str) -> tuple[str, str]:
+        op = self.graph.op
+        angles = op("Mul", op("Cast", positions, to=TensorProto.FLOAT), frequencies)
+        return op("Cos", angles), op("Sin", angles)
+
+    def rotate(self, x: str, cos: str, sin: str, heads: int, head_size: int) -> str:
+        cos, sin = self.unsqueeze(cos, 2), self.unsqueeze(sin, 2)
+        first, second = self.graph.ops("Split", [self.regroup(x, (heads, head_size))], 2, axis=3)
+        turned = [
+            self.subtract(self.multiply(first, cos), self.multiply(second, sin)),
+            self.add(self.multiply(second, cos), self.multiply(first, sin)),
+        ]
+        return self.regroup(self.concat(turned, 3), (heads * head_size,))
+
+    def attend(self, query: str, key: str, value: str, bias: str, attention: Attention) -> str:
+        heads, size = attention.heads, attention.head_size
+        query = self.permute(self.regroup(query, (heads, size)), (0, 2, 1, 3))
+        if attention.scale != 1:
+            query = self.multiply(query, float(attention.scale))
+        if attention.kv_heads == heads:
+            mixed = self._weigh(query, key, value, bias, (0, 1, 3, 2))
+        else:
+            # The heads of a group get an axis of their own, over which their keys broadcast.
+            query = self.reshape(
+                query, [0, attention.kv_heads, heads // attention.kv_heads, -1, size]
+            )
+            key, value, bias = (self.unsqueeze(part, 2) for part in (key, value, bias))
+            mixed = self._weigh(query, key, value, bias, (0, 1, 2, 4, 3))
+            mixed = self.reshape(mixed, [0, heads, -1, size])
+        return self.regroup(self.permute(mixed, (0, 2, 1, 3)), (heads * size,))
+
+    def _weigh(self, query: str, key: str, value: str, bias: str, swap: Sequence[int]) -> str:
+        op = self.graph.op
+        scores = op("Add", op("MatMul", query, self.permute(key, swap)), bias)
+        return op("MatMul", op("Softmax", scores, axis=-1), value)
+
+    def _operand(self, value: str | float) -> str:
+        if isinstance(value, str):
+            return value
+        return self.graph.literal(value, np.int64 if isinstance(value, int) else np.float32)

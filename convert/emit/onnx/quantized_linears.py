@@ -1,0 +1,39 @@
+"""Linear layers with integer weights: stored once for all graphs, and fed conditioned inputs."""
+
+from collections.abc import Sequence
+
+from convert.emit.onnx.ops import OnnxOps
+from convert.emit.onnx.quantized_matmul import StoredBlocks, StoredChannels
+from convert.emit.onnx.weight_file import WeightFile
+from convert.network.architecture import Linear, join
+from convert.network.blocks import Blocks, stack
+from convert.quantize.rounding import Rounding
+from convert.quantize.transforms import ROTATION
+
+Stored = StoredBlocks | StoredChannels
+Parts = list[tuple[Sequence[Linear], Stored]]  # each product, with the layers that it computes
+
+
+def store_rounded(file: WeightFile, layers: Sequence[Linear], rounding: Rounding) -> Parts:
+    joined = join(layers)
+    rounded = rounding.quantize(joined.weight.load())
+    if isinstance(rounded, Blocks):
+        return [(layers, StoredBlocks.write(file, joined.name, rounded))]
+    return [(layers, StoredChannels.write(file, joined.name, rounded))]
+
+
+def store_as_they_are(file: WeightFile, layers: Sequence[Linear]) -> Parts:
+    """A checkpoint's integers as one product or, if it ordered their inputs apart, one each."""
+    blocks = [layer.weight.blocks() for layer in layers if layer.weight.blocks]
+    if all(own.reads_like(blocks[0]) for own in blocks):
+        return [(layers, StoredBlocks.write(file, join(layers).name, stack(blocks)))]
+    pairs = zip(layers, blocks, strict=True)
+    return [([layer], StoredBlocks.write(file, layer.name, own)) for layer, own in pairs]
+
+
+def rotate(ops: OnnxOps, x: str, rank: int, width: int) -> str:
+    """Mix each run of neighbours along the last axis, as `Conditioning` does."""
+    kept, size = [0] * (rank - 1), len(ROTATION)
+    matrix = ops.graph.weight("rotation", lambda: ROTATION)
+    rotated = ops.graph.op("MatMul", ops.reshape(x, [*kept, width // size, size]), matrix)
+    return ops.reshape(rotated, [*kept, width])

@@ -1,0 +1,124 @@
+"""The fast layout's matrix products with quantized weights, which are in the file for any graph."""
+
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+from torch import Tensor
+
+from convert.emit.onnx.graph import MICROSOFT, Graph
+from convert.emit.onnx.weight_file import WeightFile
+from convert.network.blocks import BLOCK_SIZES, Blocks, block_size
+from convert.quantize.int8 import Channels
+
+MIDDLE = 128  # the unsigned byte that stands for zero
+
+_INT8_ARITHMETIC = 4  # MatMulNBits then rounds its input by block, so rows stay independent
+
+
+class StoredBlocks(NamedTuple):
+    keys: list[str]  # of the codes, the scales and any zero points
+    order: str | None
+    attributes: dict[str, int]
+
+    @classmethod
+    def write(cls, file: WeightFile, name: str, blocks: Blocks) -> "StoredBlocks":
+        parts = {"codes": blocks.packed(blocks.codes), "scales": blocks.scales}
+        if not blocks.is_symmetric:
+            parts["zeros"] = blocks.packed(blocks.zeros)
+        keys = [file.put(f"{name}.int{blocks.bits}.{part}", data) for part, data in parts.items()]
+        outputs, _, size = blocks.codes.shape
+        columns = blocks.inputs if blocks.order is None else len(blocks.order)
+        order = None if blocks.order is None else file.put(f"{name}.order", blocks.order)
+        return cls(
+            keys, order, {"K": columns, "N": outputs, "bits": blocks.bits, "block_size": size}
+        )
+
+    def product(self, graph: Graph, x: str) -> str:
+        if self.order is not None:  # the operator's own g_idx would force its slow path
+            x = graph.op("Gather", x, graph.stored(self.order), axis=-1)
+        return _times_blocks(graph, x, *map(graph.stored, self.keys), **self.attributes)
+
+
+class ByRow(NamedTuple):
+    """Values that are still to be multiplied by a factor for each row, which is never negative."""
+
+    values: str
+    factors: str
+
+
+class StoredChannels(NamedTuple):
+    name: str
+    codes: str  # [inputs, outputs]
+    scales: Tensor
+    inputs: int
+    outputs: int
+
+    @classmethod
+    def write(cls, file: WeightFile, name: str, channels: Channels) -> "StoredChannels":
+        codes = file.put(f"{name}.int8.codes", channels.codes.T)
+        outputs, inputs = channels.codes.shape
+        return cls(name, codes, channels.scales, inputs, outputs)
+
+    def stored_scales(self, graph: Graph) -> str:
+        return graph.weight(f"{self.name}.int8.scales", lambda: self.scales)
+
+    def product_of_bytes(self, graph: Graph, x: str, *, is_large: bool) -> tuple[str, ByRow]:
+        """Each row of `x` is rounded with a scale of its own, so no row depends on another.
+
+        Gives the product twice, whole and with its rows not yet scaled. A graph must use only one.
+        """
+        op, last_axis = graph.op, graph.literal([-1])
+        if unrectified := graph.inputs_to("Relu", x):
+            # It needs no sign, and rounding to unsigned bytes does the rectifying.
+            x, levels, zero = unrectified[0], 255, 0
+            peaks = op("Relu", op("ReduceMax", x, last_axis))
+        else:
+            peaks, levels, zero = op("ReduceMax", op("Abs", x), last_axis), 127, MIDDLE
+        # A row of zeros divides by zero, but whatever bytes that gives are multiplied by zero.
+        rounding = graph.literal(1 / levels, np.float32), graph.literal(zero, np.uint8)
+        factors = op("QuantizeLinear", op("Div", x, peaks), *rounding), graph.stored(self.codes)
+        scales = graph.weight(f"{self.name}.by_{levels}.scales", lambda: self.scales / levels)
+        one = graph.literal(1, np.float32)
+
+        def times(rows: str, columns: str) -> str:
+            return op(
+                "MatMulIntegerToFloat", *factors, rows, columns, rounding[1], domain=MICROSOFT
+            )
+
+        def product(rows: str) -> str:
+            # The operator copies scales one by one: slower than a pass over a small result.
+            return times(rows, scales) if is_large else op("Mul", times(rows, one), scales)
+
+        return product(peaks), ByRow(product(one), peaks)
+
+    def rough_product(self, graph: Graph, x: str) -> str:
+        """For a draft: one operator, which rounds all rows with one scale."""
+        inputs = x, graph.stored(self.codes), graph.literal(1, np.float32)
+        y = graph.op("DynamicQuantizeMatMul", *inputs, domain=MICROSOFT)
+        return graph.op("Mul", y, self.stored_scales(graph))
+
+    def product_as_blocks(self, graph: Graph, x: str) -> str:
+        """For CUDA, which has no product of bytes. Loading the graph rearranges the weights."""
+        op, size = graph.op, block_size(self.inputs, BLOCK_SIZES[0])
+        blocks = -(-self.inputs // size)
+        codes = op("Cast", graph.stored(self.codes), to=TensorProto.UINT8)
+        codes = op("Pad", op("Transpose", codes), graph.literal([0, 0, 0, -self.inputs % size]))
+        codes = op("BitwiseXor", codes, graph.literal(MIDDLE, np.uint8))
+        scales = op("Unsqueeze", self.stored_scales(graph), graph.literal([1]))
+        return _times_blocks(
+            graph,
+            x,
+            op("Reshape", codes, graph.literal([self.outputs, blocks, size])),
+            op("Expand", scales, graph.literal([self.outputs, blocks])),
+            K=self.inputs,
+            N=self.outputs,
+            bits=8,
+            block_size=size,
+        )
+
+
+def _times_blocks(graph: Graph, *inputs: str, **sizes: int) -> str:
+    return graph.op(
+        "MatMulNBits", *inputs, domain=MICROSOFT, accuracy_level=_INT8_ARITHMETIC, **sizes
+    )

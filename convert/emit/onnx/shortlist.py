@@ -1,0 +1,179 @@
+"""A cheaper end for the CPU's step: a few precise logits, and a ceiling on all the others."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from convert.emit.onnx.fused_ops import FusedOps
+from convert.emit.onnx.graph import MICROSOFT, Graph
+from convert.emit.onnx.lm_head import (
+    Ranking,
+    Rough,
+    in_order,
+    logits_of_tokens,
+    output_ranking,
+    rank_head,
+    rough_logits,
+    top_by_groups,
+    top_candidates,
+)
+from convert.emit.onnx.quantized_matmul import MIDDLE, StoredChannels
+from convert.network.architecture import Linear
+from convert.quantize.bounded_head import bound_head
+from convert.quantize.plan import SCOUT
+from convert.quantize.rounding import centred
+from runtime.core.scores import CANDIDATES, SHORTLIST
+
+_BOUNDED = "shortlist"  # the name of an fp32 head's 8-bit copy
+_FEW_ROWS = 2  # for more, a product of bytes is quicker than one of 4 bits
+_DEVIATIONS = 6  # of a 4-bit logit's error, by which the best must lead the unlisted
+
+
+class Shortlist(NamedTuple):
+    logits: str
+    ids: str
+    ceiling: str
+
+
+def output_scores_or_shortlist(ops: FusedOps, head: Linear, hidden: str) -> None:
+    """Whichever of the two is not asked for has no rows."""
+    graph, vocab_size = ops.graph, head.weight.shape[0]
+    wanted = graph.input("shortlist", np.bool_, [], default=False)
+    count = min(CANDIDATES, vocab_size)
+
+    def listed(shortlist: Shortlist) -> list[str]:
+        unranked = _empty(graph, np.int64, count), _empty(graph, np.float32, count)
+        return [
+            *unranked,
+            _empty(graph, np.float32),
+            _empty(graph, np.float32, vocab_size),
+            *shortlist,
+        ]
+
+    def by_own_head() -> list[str]:
+        rough = (_draft_logits if ops.plan.is_draft else rough_logits)(ops, head, hidden)
+        shortlist = partial(_from_rough, rough=rough) if rough else _from_bounds
+        return graph.either(
+            wanted,
+            lambda: listed(shortlist(ops, head, hidden)),
+            lambda: [*rank_head(ops, head, hidden, rough), *_no_shortlist(graph)],
+        )
+
+    if head.name + SCOUT in ops.plan.roundings:
+        *scouted, is_settled = graph.either(
+            graph.op("And", wanted, _is_few(graph, hidden)),
+            lambda: _from_scout(ops, head, hidden),
+            lambda: [*_no_shortlist(graph), graph.literal([False], np.bool_)],
+        )
+        ends = graph.either(is_settled, lambda: listed(Shortlist(*scouted)), by_own_head)
+    else:
+        ends = by_own_head()
+    output_ranking(graph, Ranking(*ends[:4]), count, vocab_size)
+    found = Shortlist(*ends[4:])
+    graph.output("shortlist_ids", found.ids, np.int64, ["listed", SHORTLIST])
+    graph.output("shortlist_logits", found.logits, np.float32, ["listed", SHORTLIST])
+    graph.output("shortlist_ceiling", found.ceiling, np.float32, ["listed", 1])
+
+
+def _is_few(graph: Graph, hidden: str) -> str:
+    return graph.op("LessOrEqual", graph.op("Shape", hidden, end=1), graph.literal(_FEW_ROWS))
+
+
+def _draft_logits(ops: FusedOps, head: Linear, hidden: str) -> Rough | None:
+    """By the draft's own 4-bit head, or by the model's 8-bit one where that is the quicker."""
+    if _BOUNDED not in ops.storage.quantized:
+        return rough_logits(ops, head, hidden)
+    graph, ((_, rows),) = ops.graph, ops.storage.quantized[_BOUNDED]
+    assert isinstance(rows, StoredChannels)
+
+    def by_nibbles() -> list[str]:
+        rough = rough_logits(ops, head, hidden)
+        assert rough is not None
+        return [rough.estimates]
+
+    def by_bytes() -> list[str]:
+        x = graph.op("MatMul", hidden, graph.stored(f"{_BOUNDED}.mixing"))
+        return [ops.add_bias(rows.rough_product(graph, x), head)]
+
+    (estimates,) = graph.either(_is_few(graph, hidden), by_nibbles, by_bytes)
+    return Rough(estimates, None, graph.op("MatMul", hidden, graph.stored(f"{_BOUNDED}.centre")))
+
+
+def _from_rough(ops: FusedOps, head: Linear, hidden: str, rough: Rough) -> Shortlist:
+    """The first tokens of a quantized head's own ranking."""
+    found = _shortlist(ops, head, hidden, rough.estimates)
+    return found._replace(ceiling=rough.logits(ops, found.ceiling))
+
+
+def _from_scout(ops: FusedOps, head: Linear, hidden: str) -> list[str]:
+    """From a 4-bit copy of an 8-bit head, and whether that leaves no doubt of the best."""
+    graph, op, scout = ops.graph, ops.graph.op, replace(head, name=head.name + SCOUT)
+    rough, rounding = rough_logits(ops, scout, hidden), ops.plan.roundings[scout.name]
+    assert rough is not None
+    found = _shortlist(ops, head, hidden, rough.estimates, for_few=True)
+    key, table = f"{scout.name}.errors", head.weight
+    errors = graph.weight(key, lambda: _DEVIATIONS * rounding.errors(centred(table.load())))
+    margin = op("ReduceL2", op("Mul", hidden, errors), graph.literal([-1]))
+    found = found._replace(ceiling=ops.add(rough.logits(ops, found.ceiling), margin))
+    leads = op("Sub", op("Gather", found.logits, graph.literal([0]), axis=1), found.ceiling)
+    least = op("ReduceMin", leads, graph.literal([0]), keepdims=0)
+    return [*found, op("Greater", least, graph.literal(0, np.float32))]
+
+
+def _from_bounds(ops: FusedOps, head: Linear, hidden: str) -> Shortlist:
+    """From an 8-bit copy of an fp32 head, whose products no true logit can exceed."""
+    graph, op, bounded = ops.graph, ops.graph.op, bound_head(head.weight.load())
+    last_axis, middle = graph.literal([-1]), graph.literal(MIDDLE, np.uint8)
+    one = graph.literal(1, np.float32)
+
+    x = op("MatMul", hidden, graph.weight(f"{_BOUNDED}.mixing", lambda: bounded.mixing))
+    step = op(
+        "Max",
+        ops.multiply(op("ReduceMax", op("Abs", x), last_axis), 1 / 127),
+        ops.multiply(op("ReduceL2", x, last_axis), 1 / bounded.input_length),
+    )
+    x = op("Div", x, step)
+    rounded = op("QuantizeLinear", x, one, middle)
+    residue = op("ReduceL2", op("Sub", x, op("DequantizeLinear", rounded, one, middle)), last_axis)
+    excess = op("Relu", op("Sub", residue, graph.literal(bounded.residue_length, np.float32)))
+    # What is the same for all of a row's tokens waits until only one is left.
+    shift = ops.add(
+        ops.multiply(ops.multiply(excess, bounded.longest_row), step),
+        op("MatMul", hidden, graph.weight(f"{_BOUNDED}.centre", lambda: bounded.centre[:, None])),
+    )
+
+    rows = StoredChannels.write(graph.weights, _BOUNDED, bounded.rows)
+    ops.storage.quantized[_BOUNDED] = [([head], rows)]
+    slack = graph.weight(f"{_BOUNDED}.slack", lambda: bounded.slack)
+    inputs = rounded, graph.stored(rows.codes), one, rows.stored_scales(graph), middle, "", slack
+    ceilings = op("MatMulIntegerToFloat", *inputs, domain=MICROSOFT)
+    if head.bias is not None:
+        ceilings = ops.add(ceilings, op("Div", ops.constant(head.bias), step))
+
+    found = _shortlist(ops, head, hidden, ceilings)
+    return found._replace(ceiling=ops.add(ops.multiply(found.ceiling, step), shift))
+
+
+def _shortlist(
+    ops: FusedOps, head: Linear, hidden: str, estimates: str, for_few: bool = False
+) -> Shortlist:
+    """The tokens that are estimated best, with the best estimate of the rest as the ceiling."""
+    graph = ops.graph
+    if for_few or ops.plan.is_draft:
+        values, ids = top_candidates(graph, estimates, graph.literal([SHORTLIST + 1]))
+    else:
+        values, ids = top_by_groups(graph, estimates, SHORTLIST + 1, head.weight.shape[0])
+    ids = graph.op("Gather", ids, graph.literal(range(SHORTLIST)), axis=1)
+    ordered = in_order(graph, logits_of_tokens(ops, head, hidden, ids), ids, SHORTLIST)
+    return Shortlist(*ordered, graph.op("Gather", values, graph.literal([SHORTLIST]), axis=1))
+
+
+def _no_shortlist(graph: Graph) -> Shortlist:
+    logits, ids = (_empty(graph, kind, SHORTLIST) for kind in (np.float32, np.int64))
+    return Shortlist(logits, ids, _empty(graph, np.float32, 1))
+
+
+def _empty(graph: Graph, dtype: type, *columns: int) -> str:
+    return graph.literal(np.empty((0, *columns)), dtype)

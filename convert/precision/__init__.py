@@ -1,1 +1,0 @@
-"""Lowering precision: how weights are quantized, and which layers cannot take it."""

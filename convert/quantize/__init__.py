@@ -1,0 +1,1 @@
+"""Calibration, and rounding weights to int8 and int4."""

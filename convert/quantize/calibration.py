@@ -1,0 +1,165 @@
+"""What each layer would lose in a lower precision, from one pass forward and one back.
+
+A small change d in a layer's output adds (g . d)^2 / 2 to the KL divergence, on average, where g is
+the gradient of a random direction whose covariance is that of the model's own predictions.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convert.case import Case
+from convert.network.architecture import Architecture, Linear, join
+from convert.network.standard import StandardGraphs
+from convert.network.torch_ops import TorchOps
+from convert.quantize.plan import FLOAT_TYPES
+from convert.quantize.rounding import Rounding, centred, fit, fit_quick_head
+from runtime.bundle.manifest import Precision
+from runtime.core.arrays import pad_right
+
+FP16_LIMIT = 65504 / 4  # other inputs reach further than the samples do
+# The KL divergence that rotating an int8 layer's inputs must save, by the bundle's precision.
+_WORTH_ROTATING = {"int8": 5e-6, "int4": 3e-4}
+
+Group = tuple[Linear, ...]  # layers that read one input, and so are one product
+
+
+@dataclass
+class Measurement:
+    roundings: dict[Precision, Rounding] = field(default_factory=dict)
+    loss: dict[Precision, float] = field(default_factory=dict)  # KL divergence per token
+
+
+def measure(
+    architecture: Architecture,
+    cases: Sequence[Case],
+    precisions: Sequence[Precision],
+    count: Callable[[int], object],
+) -> dict[Group, Measurement]:
+    found: dict[Group, Measurement] = {}
+
+    def observe(group: Group, matrix: Tensor, x: Tensor, gradient: Tensor) -> None:
+        live = gradient.abs().amax(-1) > 0  # padding has no effect on the scores
+        x, gradient = x[live], gradient[live]
+        if group == (architecture.head,) and precisions[0] not in FLOAT_TYPES:
+            matrix = centred(matrix)  # and it is always in 8 bits, beside a 4-bit scout
+            found[group] = _measure_layer(matrix, x, gradient, ["int8"])
+            found[group].roundings["int4"] = fit_quick_head(matrix, x)
+        else:
+            found[group] = _measure_layer(matrix, x, gradient, precisions)
+        count(len(group))
+
+    def product(x: Tensor, group: Group) -> Any:
+        apply: Callable[..., Tensor] = _Product.apply
+        return apply(x.requires_grad_(), group, observe)
+
+    scored = torch.from_numpy(pad_right([case.target for case in cases])[1])
+    with torch.enable_grad():
+        logits = _forward(architecture, cases, product)
+        probabilities = logits.detach().softmax(-1)
+        signs = torch.randint(
+            2, logits.shape, generator=torch.Generator().manual_seed(0), dtype=torch.int8
+        )
+        direction = probabilities.sqrt().mul_(signs * 2 - 1)
+        direction -= probabilities.mul_(direction.sum(-1, keepdim=True))
+        logits.backward(direction.mul_(scored[..., None] / scored.sum().sqrt()))
+    return found
+
+
+def fit_draft(architecture: Architecture, case: Case) -> dict[str, Rounding]:
+    """For each of the decoder's products, by its name. It needs no pass back."""
+    feed_forwards = [layer.feed_forward for layer in architecture.decoder.layers]
+    attentions = [layer.self_attention for layer in architecture.decoder.layers]
+    attentions += architecture.cross_attentions
+    wanted = {layer for block in feed_forwards for layer in (block.up, block.down)}
+    wanted |= {layer for block in attentions for layer in (block.query, block.output)}
+    found: dict[str, Rounding] = {}
+
+    def product(x: Tensor, group: Group) -> Tensor:
+        layer = join(group)
+        matrix = layer.weight.load()
+        if layer is architecture.head:
+            found[layer.name] = fit_quick_head(centred(matrix), x[0])
+        elif wanted.intersection(group):
+            found[layer.name] = fit(Rounding.choices("int8", matrix, x[0]), matrix, x[0])
+        return x @ matrix.T
+
+    _forward(architecture, [case], product)
+    return found
+
+
+def _forward(
+    architecture: Architecture, cases: Sequence[Case], product: Callable[[Tensor, Group], Tensor]
+) -> Any:
+    targets, mask = map(torch.from_numpy, pad_right([case.target for case in cases]))
+    inputs = [targets, mask]
+    if architecture.encoder is not None:
+        inputs = [*map(torch.from_numpy, pad_right([case.source for case in cases])), targets]
+    return StandardGraphs(_ObservedOps(product), architecture).forward(*inputs)[0]
+
+
+def _measure_layer(
+    matrix: Tensor, x: Tensor, gradient: Tensor, precisions: Sequence[Precision]
+) -> Measurement:
+    measurement, exact = Measurement(), x @ matrix.T
+
+    def loss_of(rough: Tensor) -> float:
+        return float(
+            ((gradient * (rough - exact)).sum(-1).square().sum() / 2).nan_to_num(torch.inf)
+        )
+
+    for precision in precisions:
+        if dtype := FLOAT_TYPES.get(precision):
+            loss = loss_of((x.to(dtype).float() @ matrix.to(dtype).float().T).to(dtype).float())
+            if precision == "fp16" and any(
+                (v.abs() > FP16_LIMIT).any() for v in (x, exact, matrix)
+            ):
+                loss = torch.inf
+        else:
+            choices, worth = Rounding.choices(precision, matrix, x), _WORTH_ROTATING[precisions[0]]
+            # Beside 4-bit layers, an 8-bit one's usual error is too small to spend time on.
+            rounding = fit(choices if precision == precisions[0] else choices[:2], matrix, x)
+            loss = loss_of(rounding.product(x, matrix))
+            if precision == "int8" and loss > worth and rounding is not choices[-1]:
+                # The fit goes by the usual row, but a few odd ones can cause most of the loss.
+                least = loss_of(choices[-1].product(x, matrix))
+                if least < loss - worth:
+                    rounding, loss = choices[-1], least
+            # The loss is of plain rounding: on the rows that it was fitted to, this would flatter.
+            measurement.roundings[precision] = (
+                rounding.cancelling(x) if precision == "int4" else rounding
+            )
+        measurement.loss[precision] = loss
+    return measurement
+
+
+Observer = Callable[[Group, Tensor, Tensor, Tensor], None]
+
+
+class _Product(torch.autograd.Function):
+    """Reads its weight again on the way back, so that only one is ever in memory."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, group: Group, observe: Observer) -> Tensor:
+        context.save_for_backward(x)
+        context.group, context.observe = group, observe
+        return x @ join(group).weight.load().T
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        matrix = join(context.group).weight.load()
+        context.observe(context.group, matrix, context.saved_tensors[0], gradient)
+        return gradient @ matrix, None, None
+
+
+class _ObservedOps(TorchOps):
+    def __init__(self, product: Callable[[Tensor, Group], Tensor]) -> None:
+        self._product = product
+
+    def linears(self, x: Tensor, layers: Sequence[Linear]) -> list[Tensor]:
+        y, bias = self._product(x, tuple(layers)), join(layers).bias
+        sizes = [layer.weight.shape[0] for layer in layers]
+        return list(torch.split(y + bias.load() if bias else y, sizes, -1))

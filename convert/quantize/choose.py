@@ -1,0 +1,125 @@
+"""From measurements to a plan: the layers that cannot take a precision keep a higher one."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from convert.case import Case
+from convert.network.architecture import Architecture, join
+from convert.quantize.bounded_head import WIDEST_BOUNDED_HEAD
+from convert.quantize.calibration import FP16_LIMIT, Group, fit_draft, measure
+from convert.quantize.plan import FLOAT_TYPES, SCOUT, Plan
+from runtime.bundle.manifest import Precision
+from runtime.core.scores import SHORTLIST
+
+LARGE_HEAD = 1 << 17
+
+_LADDERS: dict[Precision, tuple[Precision, ...]] = {
+    "int4": ("int4", "int8", "fp32"),
+    "int8": ("int8", "fp32"),
+    "fp16": ("fp16", "fp32"),
+    "bf16": ("bf16", "fp32"),
+}
+_BYTES: dict[Precision, float] = {"int4": 0.625, "int8": 1, "fp16": 2, "bf16": 2, "fp32": 4}
+
+# The KL divergence per token to aim for, and how much larger the layers may get for that alone.
+_AIMS: dict[Precision, float] = {"int4": 0.02, "int8": 0.0005, "fp16": 0.0005, "bf16": 0.002}
+_GROWTH = 1.2
+# Times the average loss for each byte, which an int8 layer must save to be worth fp32's slowness.
+_STANDS_OUT = 3
+
+
+def choose_plan(
+    architecture: Architecture,
+    precision: Precision,
+    cases: Sequence[Case],
+    count: Callable[[int], object],
+) -> Plan:
+    ladder, aim = _LADDERS[precision], _AIMS[precision]
+    head = architecture.head
+    measured = measure(architecture, cases, ladder[:-1], count)
+    chosen = dict.fromkeys(measured, precision)
+    if precision == "fp16":
+        chosen |= dict.fromkeys(_unbounded(architecture), "fp32")
+    if precision not in FLOAT_TYPES:
+        del chosen[(head,)]  # the measurement does not see its best tokens rescored
+
+    def loss(group: Group, level: Precision) -> float:
+        return measured[group].loss.get(level, 0.0)
+
+    def size(group: Group, level: Precision) -> float:
+        return math.prod(join(group).weight.shape) * _BYTES[level]
+
+    def higher(group: Group) -> Precision:
+        return ladder[ladder.index(chosen[group]) + 1]
+
+    def gain_per_byte(group: Group) -> float:
+        now, then = chosen[group], higher(group)
+        return (loss(group, now) - loss(group, then)) / (size(group, then) - size(group, now))
+
+    for group in chosen:  # a layer that alone misses the aim is raised whatever that costs
+        while loss(group, chosen[group]) > aim:
+            chosen[group] = higher(group)
+    room = sum(_GROWTH * size(group, precision) - size(group, chosen[group]) for group in chosen)
+    excess = sum(loss(group, level) for group, level in chosen.items()) - aim
+    lowest = [group for group, level in chosen.items() if level == precision]
+    average = (excess + aim) / sum(size(*entry) for entry in chosen.items())
+    worthwhile = _STANDS_OUT * average if precision == "int8" else 0
+    for group in sorted(lowest, key=gain_per_byte, reverse=True):
+        cost = size(group, higher(group)) - size(group, precision)
+        if excess > 0 and cost <= room and gain_per_byte(group) >= worthwhile:
+            excess -= loss(group, precision) - loss(group, higher(group))
+            room, chosen[group] = room - cost, higher(group)
+
+    worst = sorted(chosen, key=lambda group: -loss(group, chosen[group]))[:3]
+    if precision not in FLOAT_TYPES:
+        chosen[(head,)] = "int8"  # in 4 bits, it would blur the probabilities of all other tokens
+    raised = {group: level for group, level in chosen.items() if level != precision}
+    exceptions = {layer.weight.name: level for group, level in raised.items() for layer in group}
+    roundings = {
+        join(group).name: found.roundings[level]
+        for group, found in measured.items()
+        if (level := chosen.get(group, precision)) in found.roundings
+    }
+    shortlists = precision not in FLOAT_TYPES and _has_a_large_head(architecture)
+    if shortlists:
+        roundings[head.name + SCOUT] = measured[(head,)].roundings["int4"]
+    return Plan(
+        precision,
+        shortlists=shortlists,
+        exceptions=dict(sorted(exceptions.items())),
+        wide_tables=wide_tables(architecture),
+        roundings=roundings,
+        worst_layers=tuple(join(group).name for group in worst),
+    )
+
+
+def exact_plan(architecture: Architecture, case: Case) -> Plan:
+    """fp32 in the fast layout, with the quantized copies that spare it work."""
+    head = architecture.head.weight
+    if not _has_a_large_head(architecture):
+        return Plan()
+    draft = Plan(
+        "int8",
+        exceptions={head.name: "int4"},
+        wide_tables=frozenset([head.name, architecture.decoder.embedding.name]),  # it shares them
+        roundings=fit_draft(architecture, case),
+        is_draft=True,
+        shortlists=True,
+    )
+    return Plan(draft=draft, shortlists=head.shape[1] <= WIDEST_BOUNDED_HEAD)
+
+
+def wide_tables(architecture: Architecture) -> frozenset[str]:
+    tables = {architecture.head.weight, *(stack.embedding for stack in architecture.stacks)}
+    return frozenset(table.name for table in tables if table.load().abs().max() > FP16_LIMIT)
+
+
+def _has_a_large_head(architecture: Architecture) -> bool:
+    """Drafts and shortlists save reading weights, which is not what takes a tiny model's time."""
+    shape = architecture.head.weight.shape
+    return shape[0] > SHORTLIST and math.prod(shape) >= LARGE_HEAD
+
+
+def _unbounded(architecture: Architecture) -> list[Group]:
+    blocks = [layer.feed_forward for stack in architecture.stacks for layer in stack.layers]
+    return [(block.down,) for block in blocks if block.outgrows_fp16]

@@ -1,0 +1,82 @@
+"""How one product is quantized, as fitted to the inputs that it was seen to read."""
+
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+
+from convert.network.blocks import Blocks
+from convert.quantize.int4 import PREFERRED_BLOCK, main_directions, quantize_nibbles
+from convert.quantize.int8 import Channels, quantize_channels
+from convert.quantize.rows import sample_rows
+from convert.quantize.transforms import Conditioning
+from runtime.bundle.manifest import Precision
+
+_SAMPLED_OUTPUTS = 256
+_ROWS_FOR_ERRORS = 4096
+_WORTH = (0.8, 0.5)  # the share of the squared error that smoothing, then rotation, may leave
+
+
+@dataclass(frozen=True, eq=False)
+class Rounding:
+    precision: Precision  # int8 or int4
+    conditioning: Conditioning = field(default_factory=Conditioning)
+    importance: Tensor | None = None  # for 4 bits: the mean square of each conditioned input
+    block_size: int = PREFERRED_BLOCK  # for 4 bits, at most
+    directions: Tensor | None = None  # for 4 bits: those of the inputs, along which errors cancel
+
+    @classmethod
+    def choices(cls, precision: Precision, weight: Tensor, x: Tensor) -> list["Rounding"]:
+        """For a layer that reads rows like `x`, the quickest to run first."""
+        found = []
+        for conditioning in Conditioning.choices(sample_rows(weight, _SAMPLED_OUTPUTS), x):
+            squares = conditioning.inputs(x).square().sum(0)
+            found.append(
+                cls(precision, conditioning, squares / squares.mean().clamp(min=1e-30) + 0.1)
+            )
+        return found
+
+    def cancelling(self, x: Tensor) -> "Rounding":
+        """The same, with errors that cancel each other on inputs like `x`."""
+        return replace(self, directions=main_directions(self.conditioning.inputs(x)))
+
+    def quantize(self, weight: Tensor) -> Blocks | Channels:
+        weight = self.conditioning.weights(weight)
+        if self.precision == "int8":
+            return quantize_channels(weight)
+        return quantize_nibbles(weight, self.importance, self.block_size, self.directions)
+
+    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        """What the CPU's kernels would make of `x @ weight.T`."""
+        return self.quantize(weight).product(self.conditioning.inputs(x))
+
+    def errors(self, weight: Tensor) -> Tensor:
+        """What rounding adds for each unit of each input: a standard deviation, in a bad row."""
+        rows = sample_rows(weight, _ROWS_FOR_ERRORS)
+        errors = self.quantize(rows).dequantize() - self.conditioning.weights(rows)
+        worst, smoothing = (
+            errors.square().mean(1).quantile(0.99).sqrt(),
+            self.conditioning.smoothing,
+        )
+        return worst.expand(weight.shape[1]) if smoothing is None else worst * smoothing
+
+
+def fit_quick_head(head: Tensor, x: Tensor) -> Rounding:
+    """For a centred head that only nominates tokens."""
+    return replace(Rounding.choices("int4", head, x)[-1], block_size=128)
+
+
+def fit(choices: list[Rounding], weight: Tensor, x: Tensor) -> Rounding:
+    """Each step of conditioning costs time, so it must earn its place."""
+    sample = sample_rows(weight, _SAMPLED_OUTPUTS)
+    exact = x @ sample.T
+    sizes = exact.square().sum(1).clamp_(min=1e-30)
+    errors = [((own.product(x, sample) - exact).square().sum(1) / sizes).mean() for own in choices]
+    best = 0
+    for index, worth in enumerate(_WORTH[: len(choices) - 1], 1):
+        best = index if errors[index] < worth * errors[best] else best
+    return choices[best]
+
+
+def centred(head: Tensor) -> Tensor:
+    """What all tokens' rows share changes no probability, and would only use up the bits."""
+    return head - head.mean(0)

@@ -1,0 +1,1 @@
+"""The fast layout: a KV cache that the graphs write in place."""

@@ -1,0 +1,1 @@
+"""The fast layout on CUDA."""

@@ -1,0 +1,111 @@
+"""Steps on a GPU, captured as CUDA graphs and replayed.
+
+Replay repeats the same kernels on the same addresses. So work is padded up to a few shapes, and
+each shape has buffers that are bound once and then written in place.
+"""
+
+import itertools
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from runtime.backends.fast.cuda.memory import DeviceMemory
+from runtime.backends.fast.kv_cache import power_of_two
+from runtime.backends.fast.runner import Feed, Window, step_inputs, step_outputs
+from runtime.backends.sessions import Session, Value, ort
+from runtime.core.arrays import Array
+from runtime.core.errors import brief, warn
+from runtime.core.scores import Scores
+
+MAX_CAPTURES = 64  # for a model's lifetime: the CUDA provider frees them only with the session
+_MAX_CAPTURED_TOKENS = 256  # larger runs spend little of their time on launching kernels
+_UNCAPTURED = -1
+
+
+class Captures:
+    """A step graph's session, and how many more CUDA graphs it may capture."""
+
+    def __init__(self, session: Session, enabled: bool) -> None:
+        self.session = session
+        self.enabled = enabled
+        self._ids = itertools.count(1)
+
+    def new_id(self) -> int:
+        graph_id = next(self._ids) if self.enabled else _UNCAPTURED
+        return graph_id if graph_id <= MAX_CAPTURES else _UNCAPTURED
+
+
+class _Bucket(NamedTuple):
+    binding: object
+    inputs: dict[str, Value]
+    outputs: list[Value]
+    graph_id: int
+
+
+class CapturingRunner:
+    keeps_capacity = True
+
+    def __init__(self, captures: Captures, memory: DeviceMemory, vocab_size: int) -> None:
+        self._captures = captures
+        self._memory = memory
+        self._vocab_size = vocab_size
+        self._buckets: dict[tuple[int, int], _Bucket] = {}
+        self._blocks: tuple[object, object] = (None, None)
+
+    def padded(self, width: int) -> int:
+        return power_of_two(width)
+
+    def run(self, feeds: Sequence[Feed], window: Window) -> list[Scores]:
+        width = max(len(feed.nodes) for feed in feeds)
+        shape = (power_of_two(window.rows), self.padded(width))
+        # Padding rows are written to as well, so they must belong to no request.
+        if not window.is_whole_batch or shape[0] * shape[1] > _MAX_CAPTURED_TOKENS:
+            inputs = step_inputs(feeds, window, width, window.own.slots)
+            return self._run(self._new_bucket(inputs, window, _UNCAPTURED), inputs)
+        window = window._replace(rows=shape[0])
+        inputs = step_inputs(feeds, window, shape[1], window.own.slots)
+        inputs["scored"] = np.resize(inputs["scored"], shape[0] * shape[1])
+        if window.blocks != self._blocks:
+            self.forget()
+            self._blocks = window.blocks
+        if shape not in self._buckets:
+            self._buckets[shape] = self._new_bucket(inputs, window, self._captures.new_id())
+        bucket = self._buckets[shape]
+        if bucket.graph_id == _UNCAPTURED or not self._captures.enabled:
+            return self._run(bucket._replace(graph_id=_UNCAPTURED), inputs)
+        try:
+            return self._run(bucket, inputs)
+        except Exception as error:  # a step writes the same slots each time, so it can run again
+            self._captures.enabled = False
+            scores = self._run(bucket._replace(graph_id=_UNCAPTURED), inputs)
+            warn(f"Decoding without CUDA graphs, which is slower: {brief(error)}")
+            return scores
+
+    def forget(self) -> None:
+        for bucket in self._buckets.values():
+            if bucket.graph_id != _UNCAPTURED:
+                with suppress(Exception):  # it is never replayed again either way
+                    self._captures.session.release_captured_graph(bucket.graph_id)
+        self._buckets, self._blocks = {}, (None, None)
+
+    def _new_bucket(self, inputs: dict[str, Array], window: Window, graph_id: int) -> _Bucket:
+        gpu = self._memory.gpu
+        buffers = {
+            name: gpu.allocate(array.shape, array.dtype.type) for name, array in inputs.items()
+        }
+        binding, outputs = gpu.bind(self._captures.session, buffers), []
+        window.bind(binding)
+        for name, (shape, dtype) in step_outputs(len(inputs["scored"]), self._vocab_size).items():
+            outputs.append(gpu.allocate(shape, dtype))
+            binding.bind_ortvalue_output(name, outputs[-1])
+        return _Bucket(binding, buffers, outputs, graph_id)
+
+    def _run(self, bucket: _Bucket, inputs: dict[str, Array]) -> list[Scores]:
+        gpu, options = self._memory.gpu, ort.RunOptions()
+        options.add_run_config_entry("gpu_graph_id", str(bucket.graph_id))
+        for name, array in inputs.items():
+            gpu.upload(bucket.inputs[name], array)
+        gpu.run(self._captures.session, bucket.binding, options)
+        return self._memory.scores(bucket.outputs)

@@ -1,0 +1,77 @@
+"""Blocks of cache memory, which graphs read and write in place."""
+
+import math
+import mmap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from runtime.core.arrays import Array
+
+FLOAT_BYTES = 4
+# NumPy's huge pages are quicker to fill and read. A plain mapping takes only the slots in use.
+_LARGEST_ON_HUGE_PAGES = 128 << 20
+
+
+class BlockShape(NamedTuple):
+    planes: int  # the keys of the first layer, its values, the keys of the second, ...
+    rows: int
+    heads: int
+    slots: int
+    head_size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    shape: BlockShape
+    address: int
+    storage: Any  # owns the memory
+
+    def address_of(self, plane: int, row: int) -> int:
+        row_bytes = math.prod(self.shape[2:]) * FLOAT_BYTES
+        return self.address + (plane * self.shape.rows + row) * row_bytes
+
+
+class Move(NamedTuple):
+    """Copy some slots of one row to consecutive slots of another, or of the same."""
+
+    row: int
+    slots: Sequence[int]
+    to_row: int
+    to_slot: int = 0
+
+
+class Memory(Protocol):
+    device_type: str
+    device_id: int
+
+    def zeros(self, shape: BlockShape) -> Block: ...
+
+    def copy(self, source: Block, target: Block, moves: Sequence[Move]) -> None: ...
+
+    def read(self, block: Block) -> Array: ...
+
+
+class HostMemory:
+    device_type = "cpu"
+    device_id = 0
+
+    def zeros(self, shape: BlockShape) -> Block:
+        size = math.prod(shape) * FLOAT_BYTES
+        if size <= _LARGEST_ON_HUGE_PAGES:
+            array = np.zeros(shape, np.float32)
+        else:
+            pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+            array = np.frombuffer(pages, np.float32).reshape(shape)
+        return Block(shape, array.ctypes.data, array)
+
+    def copy(self, source: Block, target: Block, moves: Sequence[Move]) -> None:
+        for row, slots, to_row, to_slot in moves:
+            picked = slice(slots.start, slots.stop) if isinstance(slots, range) else slots
+            room = slice(to_slot, to_slot + len(slots))
+            target.storage[:, to_row, :, room] = source.storage[:, row][:, :, picked]
+
+    def read(self, block: Block) -> Array:
+        return np.asarray(block.storage)

@@ -1,0 +1,1 @@
+"""A bundle's folder and manifest, its probe, and Optimum's folders."""

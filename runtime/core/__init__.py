@@ -1,0 +1,1 @@
+"""What every layer shares: requests, options, the step interface, errors and limits."""

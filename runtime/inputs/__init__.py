@@ -1,0 +1,1 @@
+"""From a caller's text, chat or token ids to a `Request`."""

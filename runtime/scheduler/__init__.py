@@ -1,0 +1,1 @@
+"""Admission, prefill, preemption and threads: what runs when."""

@@ -1,0 +1,1 @@
+"""Speculative decoding: proposers offer tokens, and one exact step verifies them."""
