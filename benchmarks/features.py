@@ -43,7 +43,7 @@ _BEAM_FILTERS = {"no_repeat_ngram_size": 3, "repetition_penalty": 1.3, "renormal
 
 def undrafted(model: str, precision: str = "fp32") -> runtime.Model:
     loaded = runtime.load(bundle(model, precision), "cpu")
-    cast(Any, loaded.engine.backend).drafts = False
+    cast(Any, loaded.scheduler.backend).drafts = False
     return loaded
 
 

@@ -11,7 +11,7 @@ from runtime.core.options import as_list
 from runtime.ensemble import shared, union
 from runtime.ensemble.backend import EnsembleBackend, Method
 from runtime.ensemble.deepen import Deepen
-from runtime.ensemble.inputs import EnsembleReader
+from runtime.ensemble.inputs import EnsembleProcessor
 from runtime.ensemble.members import Member
 from runtime.ensemble.vocabulary import Vocabulary
 from runtime.loading import load
@@ -60,7 +60,7 @@ class Ensemble(Model):
             )
         self.method = method
         combine = _method(method, joined, steps, learning_rate)
-        super().__init__(EnsembleBackend(joined, combine), EnsembleReader(joined, method))
+        super().__init__(EnsembleBackend(joined, combine), EnsembleProcessor(joined, method))
 
 
 def _shares(weights: Sequence[float] | None, count: int) -> list[float]:
@@ -82,12 +82,12 @@ def _member(model: object, weight: float, template: str | None, leader: Member |
         raise OptionError(
             f"A member is a loaded model or a bundle's path, not {type(model).__name__}."
         )
-    reader = model.reader
-    ends = as_list(reader.defaults.get("eos_token_id"))
-    vocabulary = Vocabulary(reader.tokenizer, reader.network.vocab_size, ends)
+    processor = model.processor
+    ends = as_list(processor.defaults.get("eos_token_id"))
+    vocabulary = Vocabulary(processor.tokenizer, processor.network.vocab_size, ends)
     shares_ids = leader is None or vocabulary.pieces == leader.vocabulary.pieces
     return Member(
-        model.engine.backend, model.bundle, reader, vocabulary, weight, template, shares_ids
+        model.scheduler.backend, model.bundle, processor, vocabulary, weight, template, shares_ids
     )
 
 

@@ -12,7 +12,7 @@ from runtime.bundle.probe import prove
 from runtime.core import limits
 from runtime.core.errors import CudaUnavailableError, DeviceError, OptionError, warn
 from runtime.core.step import Backend
-from runtime.inputs.processor import BundleReader
+from runtime.inputs.processor import BundleProcessor
 from runtime.model import BundleModel
 from runtime.text.tokenizer import Tokenizer
 
@@ -38,8 +38,8 @@ def load_unverified(bundle: Bundle, device: str, threads: int | None = None) -> 
         raise OptionError(f"threads must be from 1 to {limits.MAX_THREADS}, not {threads!r}.")
     manifest = bundle.manifest
     tokenizer = Tokenizer(manifest.tokenizer, bundle.file)
-    reader = BundleReader(manifest.network, tokenizer, manifest.generation)
-    return BundleModel(bundle, _backend(bundle, device, threads), reader)
+    processor = BundleProcessor(manifest.network, tokenizer, manifest.generation)
+    return BundleModel(bundle, _backend(bundle, device, threads), processor)
 
 
 def _backend(bundle: Bundle, device: str, threads: int | None) -> Backend:

@@ -15,11 +15,11 @@ from runtime.decoding.greedy import GreedySearch
 from runtime.decoding.scoring import TargetScoring
 from runtime.decoding.search import Hypothesis, Search
 from runtime.inputs.forms import Input, listed, options_per_input
-from runtime.inputs.processor import BundleReader, Reader
+from runtime.inputs.processor import BundleProcessor, InputProcessor
 from runtime.reports import report_cut_outputs, report_truncation, report_unknown_text
 from runtime.scheduler import calls
 from runtime.scheduler.job import Job
-from runtime.scheduler.scheduler import Engine
+from runtime.scheduler.scheduler import Scheduler
 
 
 class Model:
@@ -29,15 +29,15 @@ class Model:
     input and returns one result, or takes a list and returns a list in the same order.
     """
 
-    def __init__(self, backend: Backend, reader: Reader) -> None:
+    def __init__(self, backend: Backend, processor: InputProcessor) -> None:
         self.device = backend.device
-        self.reader = reader
-        self.engine = Engine(backend)
+        self.processor = processor
+        self.scheduler = Scheduler(backend)
 
     @property
     def languages(self) -> list[str]:
         """The codes that `source_lang` and `target_lang` take; empty for most models."""
-        languages = self.reader.tokenizer.spec.languages
+        languages = self.processor.tokenizer.spec.languages
         return list(languages.ids) if languages else []
 
     def generate(self, inputs: Input | Sequence[Input], /, **options: Any) -> Any:
@@ -45,7 +45,7 @@ class Model:
         items, alone = listed(inputs)
         jobs = self._jobs(items, options, scored=False)
         _report_inputs(jobs)
-        return _texts(jobs, calls.run(self.engine, jobs), alone)
+        return _texts(jobs, calls.run(self.scheduler, jobs), alone)
 
     async def agenerate(self, inputs: Input | Sequence[Input], /, **options: Any) -> Any:
         """`generate`, without blocking the event loop."""
@@ -54,7 +54,7 @@ class Model:
         items, alone = listed(inputs)
         jobs = await asyncio.to_thread(self._jobs, items, options, scored=False)
         _report_inputs(jobs)
-        return _texts(jobs, await calls.run_async(self.engine, jobs), alone)
+        return _texts(jobs, await calls.run_async(self.scheduler, jobs), alone)
 
     def search(
         self, inputs: Input | Sequence[Input], /, *, scored: bool = True, **options: Any
@@ -66,7 +66,7 @@ class Model:
         items, alone = listed(inputs)
         jobs = self._jobs(items, options, scored)
         report_unknown_text([job.request for job in jobs])
-        results = calls.run(self.engine, jobs)
+        results = calls.run(self.scheduler, jobs)
         return results[0] if alone else results
 
     def search_each(
@@ -78,7 +78,7 @@ class Model:
         items = list(inputs)
         own_options = options_per_input(options, len(items))
         if not any(own_options):
-            self.reader.options(options)  # a bad option is no one input's fault
+            self.processor.options(options)  # a bad option is no one input's fault
         entries: list[Job | TercetError] = []
         for item, own in zip(items, own_options, strict=True):
             try:
@@ -87,7 +87,7 @@ class Model:
                 entries.append(error)
         jobs = [job for job in entries if isinstance(job, Job)]
         report_unknown_text([job.request for job in jobs])
-        found = iter(calls.run(self.engine, jobs, tolerated=(InputError,)))
+        found = iter(calls.run(self.scheduler, jobs, tolerated=(InputError,)))
         return [next(found) if isinstance(entry, Job) else entry for entry in entries]
 
     def score(
@@ -97,10 +97,10 @@ class Model:
         (items, alone), (wanted, _) = listed(inputs), listed(targets)
         if len(items) != len(wanted):
             raise InputError(f"There are {len(items)} inputs but {len(wanted)} targets.")
-        requests = self.reader.scoring_requests(items, wanted, options)
+        requests = self.processor.scoring_requests(items, wanted, options)
         jobs = [Job(request, partial(TargetScoring, target=ids)) for request, ids in requests]
         _report_inputs(jobs)
-        results = calls.run(self.engine, jobs)
+        results = calls.run(self.scheduler, jobs)
         return results[0] if alone else results
 
     def stream(self, text: Input, /, **options: Any) -> Iterator[str]:
@@ -109,7 +109,7 @@ class Model:
         _report_inputs([job])
 
         def pieces() -> Iterator[str]:
-            yield from calls.stream(self.engine, job, self.reader.tokenizer)
+            yield from calls.stream(self.scheduler, job, self.processor.tokenizer)
             report_cut_outputs([job.request], [job.future.result()])
 
         return pieces()
@@ -120,14 +120,16 @@ class Model:
 
         job = await asyncio.to_thread(self._stream_job, text, options)
         _report_inputs([job])
-        async with aclosing(calls.stream_async(self.engine, job, self.reader.tokenizer)) as pieces:
+        async with aclosing(
+            calls.stream_async(self.scheduler, job, self.processor.tokenizer)
+        ) as pieces:
             async for piece in pieces:
                 yield piece
         report_cut_outputs([job.request], [job.future.result()])
 
     def close(self) -> None:
         """Release the weights and caches. Calls in progress fail."""
-        self.engine.close()
+        self.scheduler.close()
 
     def __enter__(self) -> Self:
         return self
@@ -136,14 +138,14 @@ class Model:
         self.close()
 
     def _jobs(self, items: Sequence[Any], options: Mapping[str, Any], scored: bool) -> list[Job]:
-        requests = self.reader.requests(items, options)
+        requests = self.processor.requests(items, options)
         for request in requests:
             request.is_scored = scored
         return [Job(request, self._begin) for request in requests]
 
     def _begin(self, request: Request) -> Search:
         strategy = BeamSearch if request.options.num_beams > 1 else GreedySearch
-        return strategy(request, self.reader.tokenizer)
+        return strategy(request, self.processor.tokenizer)
 
     def _stream_job(self, text: Input, options: Mapping[str, Any]) -> Job:
         items, alone = listed(text)
@@ -159,10 +161,10 @@ class Model:
 
 
 class BundleModel(Model):
-    reader: BundleReader
+    processor: BundleProcessor
 
-    def __init__(self, bundle: Bundle, backend: Backend, reader: BundleReader) -> None:
-        super().__init__(backend, reader)
+    def __init__(self, bundle: Bundle, backend: Backend, processor: BundleProcessor) -> None:
+        super().__init__(backend, processor)
         self.bundle = bundle
 
 

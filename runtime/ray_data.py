@@ -73,7 +73,7 @@ class _Worker:
         found = iter(self._model.search_each(given, scored=False, **self._options))
         rows = [results_of(None if item is None else next(found)) for item in items]
         text = pyarrow.string()
-        if self._model.reader.options(self._options).num_return_sequences > 1:
+        if self._model.processor.options(self._options).num_return_sequences > 1:
             text = pyarrow.list_(text)
         kinds = (text, text, pyarrow.bool_(), pyarrow.string(), pyarrow.int64())
         for index, (name, kind) in enumerate(zip(self._columns, kinds, strict=True)):

@@ -65,7 +65,7 @@ def wait_until(condition):
 
 
 def is_idle(model):
-    return model.engine.is_idle
+    return model.scheduler.is_idle
 
 
 @pytest.mark.parametrize(
@@ -249,7 +249,7 @@ def test_closing_or_dropping_a_model_releases_it(tiny, close):
     model = runtime.load(bundle)
     model.generate("a", max_new_tokens=2)
     wait_until(lambda model=model: is_idle(model))
-    backend = weakref.ref(model.engine.backend)
+    backend = weakref.ref(model.scheduler.backend)
     if close:
         with model:
             pass

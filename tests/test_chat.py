@@ -52,7 +52,7 @@ def subject(tmp_path_factory):
 
 
 def prompt(subject, messages, **options):
-    return subject.model.reader.requests([messages], options)[0].prompt
+    return subject.model.processor.requests([messages], options)[0].prompt
 
 
 def expected(subject, messages, **options):

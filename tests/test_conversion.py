@@ -84,7 +84,12 @@ def test_one_corrupted_weight_fails_parity_by_graph_and_tensor(
     [
         (biases, "_PADDING", Weight.of("no_mask", torch.zeros(2)), "encoder graph"),
         (Tokenizer, "encode", lambda self, text, as_target=False: [5], "The tokenizer gives"),
-        (filters.Filters, "_forced", lambda self, history: [7] * (len(history) == 3), "Generation"),
+        (
+            filters.LogitsProcessors,
+            "_forced",
+            lambda self, history: [7] * (len(history) == 3),
+            "Generation",
+        ),
     ],
 )
 def test_a_failed_conversion_leaves_nothing_and_harms_nothing(

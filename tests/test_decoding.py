@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import runtime
 from runtime.core.arrays import best_indices
 from runtime.core.scores import rank
-from runtime.decoding.logits_processors import Filters
+from runtime.decoding.logits_processors import LogitsProcessors
 from runtime.decoding.sampling import Sampler
 from tests.support import eager
 from tests.support.files import edit_json
@@ -114,8 +114,8 @@ def test_sampling_filters_leave_transformers_distribution(tiny, seed):
     }
     torch.manual_seed(seed)
     ((tokens, _),), output = eager.generate(subject.eager, ids, output_logits=True, **options)
-    (request,) = subject.model.reader.requests([ids], options)
-    filters, sampler = Filters(request), Sampler(request)
+    (request,) = subject.model.processor.requests([ids], options)
+    filters, sampler = LogitsProcessors(request), Sampler(request)
     for step, (raw, filtered) in enumerate(zip(output.logits, output.scores, strict=True)):
         history = (*request.prompt, *tokens[:step])
         (choices,) = filters.choices(rank(raw.numpy()), [history], sampler.count)

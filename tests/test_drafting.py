@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import runtime
 from runtime.backends.fast.batch import FastBatch
 from runtime.speculative import draft_model as drafting
-from runtime.speculative.draft_length import Guesses, Planner
+from runtime.speculative.draft_length import DraftLength, Guesses
 from runtime.speculative.prompt_lookup import LONGEST_MATCH, Copier
 from tests.support.files import copy_of, tercet
 from tests.support.subject import Subject
@@ -73,7 +73,7 @@ def test_a_ruined_draft_changes_nothing_but_fails_parity(subject, exact_steps, t
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"do_sample": True, "seed": 1}])
 def test_proposals_stop_at_the_last_position(build, speculating, monkeypatch, options):
-    monkeypatch.setattr(drafting, "_DOUBT", 3)  # so that most steps have alternates
+    monkeypatch.setattr(drafting, "_MARGIN", 3)  # so that most steps have alternates
     subject = Subject.converted(*build("gpt2", n_positions=32))
     options = options | {"eos_token_id": None, "max_length": 33}
     for length in range(20, 32):
@@ -82,8 +82,8 @@ def test_proposals_stop_at_the_last_position(build, speculating, monkeypatch, op
 
 
 def test_prompt_lookup_proposes_no_token_that_the_decoder_lacks(build, monkeypatch):
-    monkeypatch.setattr(Planner, "steps", lambda _: 0)
-    monkeypatch.setattr(Planner, "copied_steps", lambda *most: min(5, most[-1]))
+    monkeypatch.setattr(DraftLength, "steps", lambda _: 0)
+    monkeypatch.setattr(DraftLength, "copied_steps", lambda *most: min(5, most[-1]))
     sizes = {
         "share_encoder_decoder_embeddings": False,
         "vocab_size": 400,
@@ -96,7 +96,7 @@ def test_prompt_lookup_proposes_no_token_that_the_decoder_lacks(build, monkeypat
 
 def planned_after(plain, draft, extra, right):
     """The depths that a planner settles on, given costs in seconds and a share of right guesses."""
-    planner, rng, depths = Planner(sequences=1), random.Random(0), []
+    planner, rng, depths = DraftLength(sequences=1), random.Random(0), []
     for _ in range(600):
         depths.append(steps := planner.steps())
         if not steps:
@@ -117,7 +117,7 @@ def test_draft_length_adapts_and_drafting_turns_itself_off():
 
 
 def test_one_slow_trial_does_not_keep_drafting_off():
-    planner, depths = Planner(sequences=1), []
+    planner, depths = DraftLength(sequences=1), []
     for _ in range(40):
         depths.append(steps := planner.steps())
         if steps:
@@ -131,7 +131,7 @@ def test_one_slow_trial_does_not_keep_drafting_off():
 
 
 def test_drafting_that_narrowly_pays_comes_back_soon_after_a_slow_spell():
-    planner, drafted = Planner(sequences=4), []
+    planner, drafted = DraftLength(sequences=4), []
     for index in range(1400):
         slowness = 1.3 if index < 1000 else 1
         drafted.append(steps := planner.steps())
@@ -149,14 +149,14 @@ def test_drafting_that_narrowly_pays_comes_back_soon_after_a_slow_spell():
 def test_close_calls_are_checked_both_ways(subject, monkeypatch, beams):
     """A round then ends at a doubt, where it would else go on from a wrong guess."""
     outcomes = []
-    monkeypatch.setattr(Planner, "steps", lambda _: 7)
+    monkeypatch.setattr(DraftLength, "steps", lambda _: 7)
     monkeypatch.setattr(
-        Planner, "record_guesses", lambda *arguments: outcomes.extend(arguments[-1])
+        DraftLength, "record_guesses", lambda *arguments: outcomes.extend(arguments[-1])
     )
 
-    def wrong_guesses(doubt):
+    def wrong_guesses(margin):
         outcomes.clear()
-        monkeypatch.setattr(drafting, "_DOUBT", doubt)
+        monkeypatch.setattr(drafting, "_MARGIN", margin)
         for seed in range(6):
             options = {"min_new_tokens": 60, "max_new_tokens": 60, "no_repeat_ngram_size": 2}
             subject.model.generate(subject.ids(6, seed), num_beams=beams, **options)
@@ -193,7 +193,7 @@ def test_4_bit_bundles_copy_by_a_rule_that_no_other_request_changes(tiny, monkey
 
 def test_copying_is_chosen_while_it_is_right():
     def copied_after(taken):
-        planner = Planner(sequences=1)
+        planner = DraftLength(sequences=1)
         for _ in range(2):
             planner.record_plain(1)
         planner.record_guesses(Guesses(4), 4 * 0.4, 1.2, [(5, False)])
@@ -208,9 +208,11 @@ def test_copying_is_chosen_while_it_is_right():
 @pytest.mark.parametrize("beams", [1, 3])
 def test_an_output_that_repeats_its_prompt_is_copied(tiny, monkeypatch, beams):
     subject, seen = tiny("qwen2"), []
-    monkeypatch.setattr(Planner, "steps", lambda _: 0)
-    monkeypatch.setattr(Planner, "copied_steps", lambda *most: min(5, most[-1]))
-    monkeypatch.setattr(Planner, "record_guesses", lambda *arguments: seen.extend(arguments[-1]))
+    monkeypatch.setattr(DraftLength, "steps", lambda _: 0)
+    monkeypatch.setattr(DraftLength, "copied_steps", lambda *most: min(5, most[-1]))
+    monkeypatch.setattr(
+        DraftLength, "record_guesses", lambda *arguments: seen.extend(arguments[-1])
+    )
     # With only two tokens allowed, every pair is in the prompt.
     others = [token for token in range(subject.eager.config.vocab_size) if token not in (7, 8)]
     prompt = random.Random(0).choices([7, 8], k=40)

@@ -183,7 +183,7 @@ def test_a_model_with_itself_gives_its_own_output(tiny, kind, method):
 @pytest.mark.parametrize("text", [" the road\n\nnext", "road", "\n x", " 怎么登上火星 🙂", "é "])
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "byt5"])
 def test_text_passes_between_tokenizers_even_in_mid_character(tiny, kind, text):
-    reader = tiny(kind).model.reader
+    reader = tiny(kind).model.processor
     vocabulary = Vocabulary(reader.tokenizer, reader.network.vocab_size, [])
     for end in range(len(text.encode()) + 1):
         part = text.encode()[:end]

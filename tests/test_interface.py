@@ -160,7 +160,7 @@ ODD_TEXT = st.lists(
 def test_odd_text_gives_transformers_ids_or_a_clear_error(tiny, kind, text, truncate):
     subject = tiny(kind)
     try:
-        (request,) = subject.model.reader.requests([text], {})
+        (request,) = subject.model.processor.requests([text], {})
     except runtime.InputError:
         assert len(text.encode(errors="replace")) > 250 or any(
             "\ud800" <= x <= "\udfff" for x in text
@@ -197,8 +197,10 @@ def test_a_long_text_is_never_tokenized_whole(tiny, monkeypatch, kind):
     for call in calls:
         with pytest.raises(runtime.InputError, match=r"far over|cannot be cut"):
             call()
-    (request,) = subject.model.reader.requests([text], {"truncate": True, "max_input_tokens": 300})
-    subject.model.reader.requests([text], {"truncate": True, "template": "{} Answer:"})
+    (request,) = subject.model.processor.requests(
+        [text], {"truncate": True, "max_input_tokens": 300}
+    )
+    subject.model.processor.requests([text], {"truncate": True, "template": "{} Answer:"})
     assert sum(sizes) < len(text) / 10
     expected = subject.tokenizer(text[:20_000], truncation=True, max_length=300).input_ids
     assert (request.source or request.prompt) == expected
@@ -210,7 +212,7 @@ def test_a_long_text_is_never_tokenized_whole(tiny, monkeypatch, kind):
 def test_a_text_that_just_fits_is_not_refused(tiny, text):
     subject = tiny("t5")
     ids = subject.tokenizer(text).input_ids
-    (request,) = subject.model.reader.requests([text], {"max_input_tokens": len(ids)})
+    (request,) = subject.model.processor.requests([text], {"max_input_tokens": len(ids)})
     assert request.source == ids
 
 
@@ -245,7 +247,7 @@ def test_a_closed_standard_output(tiny, tmp_path, inputs):
 @given(data=st.data())
 def test_streamed_pieces_add_up_to_the_text(tiny, kind, data):
     subject = tiny(kind)
-    spec = subject.model.reader.tokenizer.spec
+    spec = subject.model.processor.tokenizer.spec
     tokenizer = Tokenizer(spec, subject.model.bundle.file)
     tokenizer.spec = msgspec.structs.replace(spec, tidy_spaces=data.draw(st.booleans()))
     words = st.sampled_from([" .", " n't", " ' ", " 's", "火星", "🙂", " the", " "]).map(
@@ -262,7 +264,7 @@ def test_streamed_pieces_add_up_to_the_text(tiny, kind, data):
 @pytest.mark.parametrize("kind", ["byt5", "llama", "gpt2"])
 def test_a_character_of_several_tokens_streams_whole(tiny, kind):
     model, text = tiny(kind).model, "go 怎么登上火星 🙂 now"
-    assert len(model.reader.tokenizer.encode("火")) >= 3
+    assert len(model.processor.tokenizer.encode("火")) >= 3
     end = tiny(kind).tokenizer.eos_token_id
     pieces = list(model.stream("a", target_prefix=text, max_new_tokens=1, forced_eos_token_id=end))
     assert "".join(pieces).strip() == text

@@ -48,7 +48,7 @@ def test_an_unknown_token_is_visible(tiny, kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("skips", [True, False])
 def test_skip_special_tokens_is_exactly_transformers(tiny, kind, skips):
-    tokenizer, ours, rng = tiny(kind).tokenizer, tiny(kind).model.reader, random.Random(0)
+    tokenizer, ours, rng = tiny(kind).tokenizer, tiny(kind).model.processor, random.Random(0)
     options = ours.options({"skip_special_tokens": skips})
     for _ in range(300):
         choices = (tokenizer.all_special_ids, range(len(tokenizer)), range(len(tokenizer)))
@@ -89,7 +89,7 @@ def test_a_vocabulary_of_bytes_spells_everything(tiny, kind):
 def test_truncation_cuts_only_what_fills_the_template(tiny, kind):
     subject = tiny(kind)
     options = {"template": "summarize: {} Answer:", "truncate": True, "max_input_tokens": 40}
-    (request,) = subject.model.reader.requests(["the road " * 500], options)
+    (request,) = subject.model.processor.requests(["the road " * 500], options)
     ids = request.source or request.prompt
     text = subject.tokenizer.decode(ids, skip_special_tokens=True)
     assert (request.truncated, 36 <= len(ids) <= 40) == (True, True)

@@ -13,7 +13,7 @@ from convert.case import Case
 from convert.checkpoint.opening import open_checkpoint
 from convert.emit.onnx.fused_ops import FusedOps
 from convert.emit.onnx.graph import MICROSOFT, Graph
-from convert.emit.onnx.quantized_matmul import StoredChannels
+from convert.emit.onnx.quantized_matmul import StoredInt8
 from convert.emit.onnx.weight_file import WeightFile
 from convert.errors import ParityError, UnsupportedError
 from convert.network.architecture import join
@@ -23,7 +23,7 @@ from convert.quantize.calibration import _forward
 from convert.quantize.folding import fold
 from convert.quantize.plan import Plan
 from convert.quantize.rounding import Rounding
-from convert.quantize.transforms import Conditioning
+from convert.quantize.transforms import InputTransform
 from convert.settings import Settings
 from runtime.backends.sessions import Cpu
 from tests.support import eager
@@ -171,7 +171,7 @@ def test_a_row_caches_the_same_bits_beside_any_others(tiny, kind, precision):
 
     def cached(*widths):
         """By a request that reads one token a step, beside others that read `widths`."""
-        batch, chains = subject.model.engine.backend.open(), {}
+        batch, chains = subject.model.scheduler.backend.open(), {}
         for seed, width in enumerate([1, *widths]):
             source = subject.ids(7 + seed, seed) * subject.eager.config.is_encoder_decoder
             request = request_for(Case(source, [3] * 100))
@@ -202,7 +202,7 @@ def test_folding_keeps_the_function(build, kind, changes):
     roundings = {
         layer.name: Rounding(
             "int8",
-            Conditioning(
+            InputTransform(
                 torch.rand(layer.weight.shape[1], generator=generator).mul(4).exp(),
                 rotated=layer.weight.shape[1] % 32 == 0,
             ),
@@ -212,7 +212,7 @@ def test_folding_keeps_the_function(build, kind, changes):
         for layer in (block.feed_forward.down, block.self_attention.output)
     }
     folded, plan = fold(architecture, Plan("int8", roundings=roundings))
-    moved = [own for own in plan.roundings.values() if own.conditioning.smoothing is None]
+    moved = [own for own in plan.roundings.values() if own.transform.smoothing is None]
     assert moved
     source, target = [5, 9, 4, 8, 7] * (architecture.encoder is not None), [3, 6, 10, 11]
     inputs = {"input_ids": torch.tensor([source or target])}
@@ -236,15 +236,15 @@ def test_4_bit_errors_cancel_on_inputs_that_were_not_seen(inputs):
     plain = Rounding.choices("int4", weight, seen)[0]
     before, after = (
         (own.product(unseen, weight) - unseen @ weight.T).square().mean()
-        for own in (plain, plain.cancelling(seen))
+        for own in (plain, plain.with_error_compensation(seen))
     )
     assert after < 0.6 * before
 
 
 PRODUCTS = {
-    "small": lambda channels, *rest: channels.product_of_bytes(*rest, is_large=False)[0],
-    "large": lambda channels, *rest: channels.product_of_bytes(*rest, is_large=True)[0],
-    "cuda": StoredChannels.product_as_blocks,
+    "small": lambda channels, *rest: channels.integer_matmul(*rest, is_large=False)[0],
+    "large": lambda channels, *rest: channels.integer_matmul(*rest, is_large=True)[0],
+    "cuda": StoredInt8.matmul_as_blocks,
 }
 
 
@@ -259,7 +259,7 @@ def test_int8_products_do_not_saturate(tmp_path, provider, rectified, outputs, i
     with WeightFile(tmp_path / "weights.bin", int) as file:
         graph = Graph(file, 24)
         x = graph.input("x", np.float32, ["rows", inputs])
-        stored = StoredChannels.write(file, "w", channels)
+        stored = StoredInt8.write(file, "w", channels)
         y = PRODUCTS[provider](stored, graph, graph.op("Relu", x) if rectified else x)
         graph.output("y", y, np.float32, ["rows", outputs])
         graph.save(tmp_path / "product.onnx")

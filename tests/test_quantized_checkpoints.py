@@ -29,7 +29,7 @@ SIZES = {"hidden_size": 96, "intermediate_size": 160, "vocab_size": 400}
 
 def bundle_logits(bundle, ids):
     with runtime.load(bundle, "cpu") as model:
-        batch, request = model.engine.backend.open(), request_for(Case([], ids))
+        batch, request = model.scheduler.backend.open(), request_for(Case([], ids))
         batch.admit([request])
         return np.stack(
             [x.logits() for x in batch.step({request: request.tree.chain(ids)})[request]]

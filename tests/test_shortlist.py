@@ -12,9 +12,9 @@ from convert.emit.onnx.graph import Graph
 from convert.emit.onnx.lm_head import top_by_groups
 from convert.emit.onnx.weight_file import WeightFile
 from convert.quantize.bounded_head import bound_head
-from convert.quantize.rounding import fit_quick_head
+from convert.quantize.rounding import fit_int4_head
 from runtime.backends.fast import cpu_runner as host_runner
-from runtime.backends.fast.cpu_runner import HostRunner, _Binding
+from runtime.backends.fast.cpu_runner import CpuRunner, _Binding
 from runtime.backends.sessions import Cpu
 from tests.support import eager
 from tests.test_decoding import draw_filters, likely_tokens
@@ -30,7 +30,7 @@ def subject(request, tiny):
 @pytest.fixture
 def runs(monkeypatch):
     """For each run of the exact model: whether it was shortlisted, and its outputs."""
-    seen, run = [], HostRunner._run
+    seen, run = [], CpuRunner._run
 
     def recording(runner, feeds, window, shortlist):
         outputs = run(runner, feeds, window, shortlist)
@@ -38,7 +38,7 @@ def runs(monkeypatch):
             seen.append((shortlist, [output.copy() for output in outputs]))
         return outputs
 
-    monkeypatch.setattr(HostRunner, "_run", recording)
+    monkeypatch.setattr(CpuRunner, "_run", recording)
     return seen
 
 
@@ -103,7 +103,7 @@ def test_a_row_that_needs_other_tokens_gets_them_and_shortlists_pause(subject, r
 
 
 def test_a_shortlist_that_proves_nothing_is_not_believed(subject, monkeypatch):
-    run = HostRunner._run
+    run = CpuRunner._run
 
     def spoiled(runner, feeds, window, shortlist):
         outputs = run(runner, feeds, window, shortlist)
@@ -111,7 +111,7 @@ def test_a_shortlist_that_proves_nothing_is_not_believed(subject, monkeypatch):
             outputs[4][:], outputs[6][:] = 5, np.inf
         return outputs
 
-    monkeypatch.setattr(HostRunner, "_run", spoiled)
+    monkeypatch.setattr(CpuRunner, "_run", spoiled)
     monkeypatch.setattr(host_runner, "_COST_OF_A_MISS", 0)
     inputs = [subject.ids(4, seed) for seed in range(3)]
     expected = [eager_tokens(subject, ids, max_new_tokens=12) for ids in inputs]
@@ -137,9 +137,9 @@ def test_a_4_bit_logit_errs_by_the_stated_deviation():
     generator = torch.Generator().manual_seed(0)
     head, x = torch.randn(2000, 256, generator=generator), torch.randn(50, 256, generator=generator)
     x[:, 3] *= 40
-    rounding = fit_quick_head(head, x)
+    rounding = fit_int4_head(head, x)
     deviations = (x * rounding.errors(head)).norm(dim=1, keepdim=True)
-    errors = (rounding.product(x, head) - x @ head.T) / deviations
+    errors = (rounding.matmul(x, head) - x @ head.T) / deviations
     assert 0.3 < errors.std() < 1
     assert errors.abs().max() < 5
 

@@ -54,12 +54,12 @@ def converted(folder, kind, size, version=4, **settings):
 
 
 def ids_of(subject, text):
-    (request,) = subject.model.reader.requests([text], {})
+    (request,) = subject.model.processor.requests([text], {})
     return request.source or request.prompt
 
 
 def text_of(subject, ids):
-    return subject.model.reader.tokenizer.decode(ids, options=SKIPPING)
+    return subject.model.processor.tokenizer.decode(ids, options=SKIPPING)
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_any_tokenizer_gives_its_own_ids_and_text(folder, draw, version, seed):
 
 
 def stream(subject, ids):
-    pieces = TextStream(subject.model.reader.tokenizer, [], SKIPPING)
+    pieces = TextStream(subject.model.processor.tokenizer, [], SKIPPING)
     return [*map(pieces.push, ids), pieces.finish()]
 
 
@@ -150,7 +150,7 @@ def test_fairseq_models_shift_their_pieces_by_one(folder, make):
     own = sentencepiece.SentencePieceProcessor(str(folder / "sentencepiece.bpe.model"))
     subject, text = converted(folder, "mbart", 520), "Der Zug nach Hamburg"
     language = subject.model.languages[1]
-    (request,) = subject.model.reader.requests([text], {"target_lang": language})
+    (request,) = subject.model.processor.requests([text], {"target_lang": language})
     assert request.source[1:] == [*(token + 1 for token in own.encode(text)), 2]
 
 

@@ -35,7 +35,7 @@ class Blocks:
             return values[:, : self.inputs]
         return torch.zeros(len(values), self.inputs).index_add_(1, self.order, values)
 
-    def product(self, x: Tensor) -> Tensor:
+    def matmul(self, x: Tensor) -> Tensor:
         """What the CPU computes: `x` is rounded to bytes, with a scale for each block of a row."""
         rounded = round_rows(in_blocks(x, self.codes.shape[2]), 127).flatten(1)
         return rounded[:, : self.inputs] @ self.dequantize().T

@@ -55,7 +55,7 @@ def check_parity(
     with load_unverified(bundle, device) as model:
         report = Report(model.device, comparison.limits, notes=checkpoint.notes + _chat_note(model))
         items = settings.samples or samples.SAMPLES
-        report.checks += compare_tokenizer(source, model.reader.tokenizer, items)
+        report.checks += compare_tokenizer(source, model.processor.tokenizer, items)
         if manifest.source.sha256:  # a folder from Optimum has defaults of Optimum's making
             report.checks.append(defaults)
         try:
@@ -69,7 +69,7 @@ def check_parity(
         tolerance = _PROBE_TOLERANCES.get(manifest.precision, _LOW_PRECISION_PROBE_TOLERANCE)
         # Always from the built-in text, since the manifest must not carry the user's.
         probe = inputs.cases(samples.SAMPLES)[2]
-        return report, record_probe(model.engine.backend, *probe, tolerance)
+        return report, record_probe(model.scheduler.backend, *probe, tolerance)
 
 
 class _Exactness:
@@ -104,7 +104,7 @@ class _Exactness:
         }
 
     def checks(self, model: Model, report: Report) -> Iterator[Check]:
-        backend, alone = model.engine.backend, slice(1, 3)
+        backend, alone = model.scheduler.backend, slice(1, 3)
         actual = run_cases(backend, self._cases)
         actual += [run_cases(backend, [case])[0] for case in self._cases[alone]]
         yield from compare_tensors(self._tensors + self._tensors[alone], actual, self._tolerance)
@@ -159,13 +159,13 @@ class _Quality:
         ]
 
     def checks(self, model: Model, report: Report) -> Iterator[Check]:
-        backend = model.engine.backend
+        backend = model.scheduler.backend
         yield from quality.compare_quality(
             backend, self._cases, self._logits, self._gate, self._cure
         )
         for case, logits in self._long:
             yield quality.compare_long_quality(backend, case, logits, self._gate, self._cure)
-        tokenizer = model.reader.tokenizer
+        tokenizer = model.processor.tokenizer
         for item, theirs in self._outputs if report.passed else ():
             (ours,) = search_ids(model, [theirs.ids], theirs.options)
             outputs = map(tokenizer.decode, (theirs.tokens, ours.token_ids))
@@ -187,9 +187,9 @@ def _long_cases(
 
 
 def _chat_note(model: BundleModel) -> list[str]:
-    tokenizer = model.reader.tokenizer
+    tokenizer = model.processor.tokenizer
     ends = as_list(model.bundle.manifest.generation.get("eos_token_id"))
-    more = [tokenizer.codec.piece(x) or "" for x in tokenizer.framing.turn_ends if x not in ends]
+    more = [tokenizer.codec.piece(x) or "" for x in tokenizer.structural.turn_ends if x not in ends]
     if tokenizer.spec.chat_template is None or not more:
         return []
     return [f"A chat also stops at {' or '.join(more)}, which only the tokenizer names as an end."]

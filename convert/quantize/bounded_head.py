@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from convert.quantize.int8 import Channels, quantize_channels
+from convert.quantize.int8 import Int8Weights, quantize_int8
 from convert.quantize.rows import sample_rows
 
 WIDEST_BOUNDED_HEAD = 2048  # the bound loosens with the width, and the head's share of a step falls
@@ -27,7 +27,7 @@ _SAFETY = 1.02  # for the rounding of fp32 itself, which is far smaller
 class BoundedHead:
     mixing: Tensor  # [width, width]
     centre: Tensor  # [width]
-    rows: Channels
+    rows: Int8Weights
     slack: Tensor  # the last two terms for each token, if the two lengths are within these:
     input_length: float  # of x / step
     residue_length: float  # of d
@@ -40,7 +40,7 @@ def bound_head(head: Tensor) -> BoundedHead:
     parts, lengths, errors = [], [], []
     for chunk in head.split(_CHUNK):
         rows = (chunk - centre) @ unmixing
-        parts.append(quantize_channels(rows))
+        parts.append(quantize_int8(rows))
         rounded = parts[-1].dequantize()
         lengths.append(rounded.norm(dim=1))
         errors.append((rows - rounded).norm(dim=1))
@@ -50,7 +50,7 @@ def bound_head(head: Tensor) -> BoundedHead:
     return BoundedHead(
         mixing,
         centre,
-        Channels(codes, scales),
+        Int8Weights(codes, scales),
         residue_length * length + input_length * error,
         input_length,
         residue_length,

@@ -16,7 +16,7 @@ from convert.network.architecture import Architecture, Linear, join
 from convert.network.standard import StandardGraphs
 from convert.network.torch_ops import TorchOps
 from convert.quantize.plan import FLOAT_TYPES
-from convert.quantize.rounding import Rounding, centred, fit, fit_quick_head
+from convert.quantize.rounding import Rounding, centred, fit, fit_int4_head
 from runtime.bundle.manifest import Precision
 from runtime.core.arrays import pad_right
 
@@ -28,37 +28,37 @@ Group = tuple[Linear, ...]  # layers that read one input, and so are one product
 
 
 @dataclass
-class Measurement:
+class Calibration:
     roundings: dict[Precision, Rounding] = field(default_factory=dict)
     loss: dict[Precision, float] = field(default_factory=dict)  # KL divergence per token
 
 
-def measure(
+def calibrate(
     architecture: Architecture,
     cases: Sequence[Case],
     precisions: Sequence[Precision],
     count: Callable[[int], object],
-) -> dict[Group, Measurement]:
-    found: dict[Group, Measurement] = {}
+) -> dict[Group, Calibration]:
+    found: dict[Group, Calibration] = {}
 
     def observe(group: Group, matrix: Tensor, x: Tensor, gradient: Tensor) -> None:
         live = gradient.abs().amax(-1) > 0  # padding has no effect on the scores
         x, gradient = x[live], gradient[live]
         if group == (architecture.head,) and precisions[0] not in FLOAT_TYPES:
             matrix = centred(matrix)  # and it is always in 8 bits, beside a 4-bit scout
-            found[group] = _measure_layer(matrix, x, gradient, ["int8"])
-            found[group].roundings["int4"] = fit_quick_head(matrix, x)
+            found[group] = _calibrate_layer(matrix, x, gradient, ["int8"])
+            found[group].roundings["int4"] = fit_int4_head(matrix, x)
         else:
-            found[group] = _measure_layer(matrix, x, gradient, precisions)
+            found[group] = _calibrate_layer(matrix, x, gradient, precisions)
         count(len(group))
 
-    def product(x: Tensor, group: Group) -> Any:
-        apply: Callable[..., Tensor] = _Product.apply
+    def matmul(x: Tensor, group: Group) -> Any:
+        apply: Callable[..., Tensor] = _Matmul.apply
         return apply(x.requires_grad_(), group, observe)
 
     scored = torch.from_numpy(pad_right([case.target for case in cases])[1])
     with torch.enable_grad():
-        logits = _forward(architecture, cases, product)
+        logits = _forward(architecture, cases, matmul)
         probabilities = logits.detach().softmax(-1)
         signs = torch.randint(
             2, logits.shape, generator=torch.Generator().manual_seed(0), dtype=torch.int8
@@ -78,33 +78,33 @@ def fit_draft(architecture: Architecture, case: Case) -> dict[str, Rounding]:
     wanted |= {layer for block in attentions for layer in (block.query, block.output)}
     found: dict[str, Rounding] = {}
 
-    def product(x: Tensor, group: Group) -> Tensor:
+    def matmul(x: Tensor, group: Group) -> Tensor:
         layer = join(group)
         matrix = layer.weight.load()
         if layer is architecture.head:
-            found[layer.name] = fit_quick_head(centred(matrix), x[0])
+            found[layer.name] = fit_int4_head(centred(matrix), x[0])
         elif wanted.intersection(group):
             found[layer.name] = fit(Rounding.choices("int8", matrix, x[0]), matrix, x[0])
         return x @ matrix.T
 
-    _forward(architecture, [case], product)
+    _forward(architecture, [case], matmul)
     return found
 
 
 def _forward(
-    architecture: Architecture, cases: Sequence[Case], product: Callable[[Tensor, Group], Tensor]
+    architecture: Architecture, cases: Sequence[Case], matmul: Callable[[Tensor, Group], Tensor]
 ) -> Any:
     targets, mask = map(torch.from_numpy, pad_right([case.target for case in cases]))
     inputs = [targets, mask]
     if architecture.encoder is not None:
         inputs = [*map(torch.from_numpy, pad_right([case.source for case in cases])), targets]
-    return StandardGraphs(_ObservedOps(product), architecture).forward(*inputs)[0]
+    return StandardGraphs(_ObservedOps(matmul), architecture).forward(*inputs)[0]
 
 
-def _measure_layer(
+def _calibrate_layer(
     matrix: Tensor, x: Tensor, gradient: Tensor, precisions: Sequence[Precision]
-) -> Measurement:
-    measurement, exact = Measurement(), x @ matrix.T
+) -> Calibration:
+    calibration, exact = Calibration(), x @ matrix.T
 
     def loss_of(rough: Tensor) -> float:
         return float(
@@ -122,24 +122,24 @@ def _measure_layer(
             choices, worth = Rounding.choices(precision, matrix, x), _WORTH_ROTATING[precisions[0]]
             # Beside 4-bit layers, an 8-bit one's usual error is too small to spend time on.
             rounding = fit(choices if precision == precisions[0] else choices[:2], matrix, x)
-            loss = loss_of(rounding.product(x, matrix))
+            loss = loss_of(rounding.matmul(x, matrix))
             if precision == "int8" and loss > worth and rounding is not choices[-1]:
                 # The fit goes by the usual row, but a few odd ones can cause most of the loss.
-                least = loss_of(choices[-1].product(x, matrix))
+                least = loss_of(choices[-1].matmul(x, matrix))
                 if least < loss - worth:
                     rounding, loss = choices[-1], least
             # The loss is of plain rounding: on the rows that it was fitted to, this would flatter.
-            measurement.roundings[precision] = (
-                rounding.cancelling(x) if precision == "int4" else rounding
+            calibration.roundings[precision] = (
+                rounding.with_error_compensation(x) if precision == "int4" else rounding
             )
-        measurement.loss[precision] = loss
-    return measurement
+        calibration.loss[precision] = loss
+    return calibration
 
 
 Observer = Callable[[Group, Tensor, Tensor, Tensor], None]
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     """Reads its weight again on the way back, so that only one is ever in memory."""
 
     @staticmethod
@@ -156,10 +156,10 @@ class _Product(torch.autograd.Function):
 
 
 class _ObservedOps(TorchOps):
-    def __init__(self, product: Callable[[Tensor, Group], Tensor]) -> None:
-        self._product = product
+    def __init__(self, matmul: Callable[[Tensor, Group], Tensor]) -> None:
+        self._matmul = matmul
 
     def linears(self, x: Tensor, layers: Sequence[Linear]) -> list[Tensor]:
-        y, bias = self._product(x, tuple(layers)), join(layers).bias
+        y, bias = self._matmul(x, tuple(layers)), join(layers).bias
         sizes = [layer.weight.shape[0] for layer in layers]
         return list(torch.split(y + bias.load() if bias else y, sizes, -1))

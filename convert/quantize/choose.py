@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from convert.case import Case
 from convert.network.architecture import Architecture, join
 from convert.quantize.bounded_head import WIDEST_BOUNDED_HEAD
-from convert.quantize.calibration import FP16_LIMIT, Group, fit_draft, measure
-from convert.quantize.plan import FLOAT_TYPES, SCOUT, Plan
+from convert.quantize.calibration import FP16_LIMIT, Group, calibrate, fit_draft
+from convert.quantize.plan import FLOAT_TYPES, INT4_HEAD, Plan
 from runtime.bundle.manifest import Precision
 from runtime.core.scores import SHORTLIST
 
@@ -36,15 +36,15 @@ def choose_plan(
 ) -> Plan:
     ladder, aim = _LADDERS[precision], _AIMS[precision]
     head = architecture.head
-    measured = measure(architecture, cases, ladder[:-1], count)
-    chosen = dict.fromkeys(measured, precision)
+    calibrated = calibrate(architecture, cases, ladder[:-1], count)
+    chosen = dict.fromkeys(calibrated, precision)
     if precision == "fp16":
         chosen |= dict.fromkeys(_unbounded(architecture), "fp32")
     if precision not in FLOAT_TYPES:
         del chosen[(head,)]  # the measurement does not see its best tokens rescored
 
     def loss(group: Group, level: Precision) -> float:
-        return measured[group].loss.get(level, 0.0)
+        return calibrated[group].loss.get(level, 0.0)
 
     def size(group: Group, level: Precision) -> float:
         return math.prod(join(group).weight.shape) * _BYTES[level]
@@ -77,12 +77,12 @@ def choose_plan(
     exceptions = {layer.weight.name: level for group, level in raised.items() for layer in group}
     roundings = {
         join(group).name: found.roundings[level]
-        for group, found in measured.items()
+        for group, found in calibrated.items()
         if (level := chosen.get(group, precision)) in found.roundings
     }
     shortlists = precision not in FLOAT_TYPES and _has_a_large_head(architecture)
     if shortlists:
-        roundings[head.name + SCOUT] = measured[(head,)].roundings["int4"]
+        roundings[head.name + INT4_HEAD] = calibrated[(head,)].roundings["int4"]
     return Plan(
         precision,
         shortlists=shortlists,

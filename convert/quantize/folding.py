@@ -16,7 +16,7 @@ from convert.network.architecture import (
     join,
 )
 from convert.quantize.plan import Plan
-from convert.quantize.transforms import ROTATION, Conditioning
+from convert.quantize.transforms import HADAMARD, InputTransform
 
 Change = Callable[[Tensor], Tensor]
 
@@ -62,21 +62,21 @@ class _Folder:
         if old.scale != 1 and old.query_norm is None:
             new = replace(new, query=_with_outputs(old.query, lambda y: y * old.scale), scale=1.0)
         if old.heads == old.kv_heads and not self._shares_caches:
-            value, output = self._move(old.value, old.output, old.head_size % len(ROTATION) == 0)
+            value, output = self._move(old.value, old.output, old.head_size % len(HADAMARD) == 0)
             new = replace(new, value=value, output=output)
         before, after = ([one.query, one.key, one.value] for one in (old, new))
-        for product in (slice(0, 3), slice(0, 1), slice(1, 3)):  # one's own, or cross-attention's
-            self._rename(before[product], after[product])
+        for matmul in (slice(0, 3), slice(0, 1), slice(1, 3)):  # one's own, or cross-attention's
+            self._rename(before[matmul], after[matmul])
         return new
 
     def _move(self, source: Linear, target: Linear, with_rotation: bool) -> tuple[Linear, Linear]:
         rounding = self.roundings.get(target.name)
-        if rounding is None or rounding.conditioning.smoothing is None:
+        if rounding is None or rounding.transform.smoothing is None:
             return source, target
-        rotated = rounding.conditioning.rotated
-        moved = Conditioning(rounding.conditioning.smoothing, rotated and with_rotation)
-        left = Conditioning(rotated=rotated and not with_rotation)
-        self.roundings[target.name] = replace(rounding, conditioning=left)
+        rotated = rounding.transform.rotated
+        moved = InputTransform(rounding.transform.smoothing, rotated and with_rotation)
+        left = InputTransform(rotated=rotated and not with_rotation)
+        self.roundings[target.name] = replace(rounding, transform=left)
         weight = _changed(target.weight, moved.weights)
         return _with_outputs(source, moved.inputs), replace(target, weight=weight)
 

@@ -28,7 +28,7 @@ def main_directions(x: Tensor) -> Tensor:
     return x.T @ mixes / math.sqrt(len(x))
 
 
-def quantize_nibbles(
+def quantize_int4(
     weight: Tensor,
     importance: Tensor | None = None,
     most: int = PREFERRED_BLOCK,
@@ -44,7 +44,7 @@ def quantize_nibbles(
         ]
     else:
         along = in_blocks(directions.T, size).transpose(0, 1)
-        parts = [_cancelling(in_blocks(weight, size), weights, along)]
+        parts = [_error_compensated(in_blocks(weight, size), weights, along)]
     return stack([_as_blocks(steps, scales[..., 0], inputs) for steps, scales in parts])
 
 
@@ -53,7 +53,7 @@ def _as_blocks(steps: Tensor, scales: Tensor, inputs: int) -> Blocks:
     return Blocks(4, (steps + _MIDDLE).byte(), scales, zeros, inputs)
 
 
-def _cancelling(values: Tensor, weights: Tensor, along: Tensor) -> tuple[Tensor, Tensor]:
+def _error_compensated(values: Tensor, weights: Tensor, along: Tensor) -> tuple[Tensor, Tensor]:
     """`along` is [blocks, directions, size]."""
     eased = along / (_UNSEEN * weights.clamp(min=1e-6))[:, None]
     still_free = (eased @ along.mT).flip(0).cumsum(0).flip(0) + torch.eye(along.shape[1])

@@ -11,7 +11,7 @@ from convert.quantize.rows import rows_at_a_time
 
 
 @dataclass(frozen=True)
-class Channels:
+class Int8Weights:
     """weight[n, k] = scales[n] * codes[n, k]."""
 
     codes: Tensor  # int8 [outputs, inputs]
@@ -20,12 +20,12 @@ class Channels:
     def dequantize(self) -> Tensor:
         return self.codes.float().mul_(self.scales[:, None])
 
-    def product(self, x: Tensor) -> Tensor:
+    def matmul(self, x: Tensor) -> Tensor:
         """What the CPU computes: each row of `x` is rounded to bytes too, with its own scale."""
         return round_rows(x, 127 if (x < 0).any() else 255) @ self.dequantize().T
 
 
-def quantize_channels(weight: Tensor) -> Channels:
+def quantize_int8(weight: Tensor) -> Int8Weights:
     """Round to nearest, keeping the sum of each pair of neighbours within 128.
 
     A CPU without VNNI adds two products with inputs of up to 255 in 16 bits, which would saturate.
@@ -39,4 +39,4 @@ def quantize_channels(weight: Tensor) -> Channels:
         pairs = (even[:, ::2] + even[:, 1::2]).abs_().amax(1)
         scales[part] = torch.maximum(rows.abs().amax(1), pairs).clamp_(min=1e-30) / 127
         codes[part] = (rows / scales[part, None]).round_()
-    return Channels(codes, scales)
+    return Int8Weights(codes, scales)

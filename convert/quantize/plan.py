@@ -8,7 +8,9 @@ from convert.network.architecture import Weight
 from convert.quantize.rounding import Rounding
 from runtime.bundle.manifest import Precision
 
-SCOUT = ".scout"  # after a head's name: a 4-bit copy, which finds the best token of a row or two
+INT4_HEAD = (
+    ".scout"  # after a head's name: a 4-bit copy, which finds the best token of a row or two
+)
 
 FLOAT_TYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from convert.network.blocks import Blocks
-from convert.quantize.int4 import PREFERRED_BLOCK, main_directions, quantize_nibbles
-from convert.quantize.int8 import Channels, quantize_channels
+from convert.quantize.int4 import PREFERRED_BLOCK, main_directions, quantize_int4
+from convert.quantize.int8 import Int8Weights, quantize_int8
 from convert.quantize.rows import sample_rows
-from convert.quantize.transforms import Conditioning
+from convert.quantize.transforms import InputTransform
 from runtime.bundle.manifest import Precision
 
 _SAMPLED_OUTPUTS = 256
@@ -19,7 +19,7 @@ _WORTH = (0.8, 0.5)  # the share of the squared error that smoothing, then rotat
 @dataclass(frozen=True, eq=False)
 class Rounding:
     precision: Precision  # int8 or int4
-    conditioning: Conditioning = field(default_factory=Conditioning)
+    transform: InputTransform = field(default_factory=InputTransform)
     importance: Tensor | None = None  # for 4 bits: the mean square of each conditioned input
     block_size: int = PREFERRED_BLOCK  # for 4 bits, at most
     directions: Tensor | None = None  # for 4 bits: those of the inputs, along which errors cancel
@@ -28,39 +28,37 @@ class Rounding:
     def choices(cls, precision: Precision, weight: Tensor, x: Tensor) -> list["Rounding"]:
         """For a layer that reads rows like `x`, the quickest to run first."""
         found = []
-        for conditioning in Conditioning.choices(sample_rows(weight, _SAMPLED_OUTPUTS), x):
-            squares = conditioning.inputs(x).square().sum(0)
-            found.append(
-                cls(precision, conditioning, squares / squares.mean().clamp(min=1e-30) + 0.1)
-            )
+        for transform in InputTransform.choices(sample_rows(weight, _SAMPLED_OUTPUTS), x):
+            squares = transform.inputs(x).square().sum(0)
+            found.append(cls(precision, transform, squares / squares.mean().clamp(min=1e-30) + 0.1))
         return found
 
-    def cancelling(self, x: Tensor) -> "Rounding":
+    def with_error_compensation(self, x: Tensor) -> "Rounding":
         """The same, with errors that cancel each other on inputs like `x`."""
-        return replace(self, directions=main_directions(self.conditioning.inputs(x)))
+        return replace(self, directions=main_directions(self.transform.inputs(x)))
 
-    def quantize(self, weight: Tensor) -> Blocks | Channels:
-        weight = self.conditioning.weights(weight)
+    def quantize(self, weight: Tensor) -> Blocks | Int8Weights:
+        weight = self.transform.weights(weight)
         if self.precision == "int8":
-            return quantize_channels(weight)
-        return quantize_nibbles(weight, self.importance, self.block_size, self.directions)
+            return quantize_int8(weight)
+        return quantize_int4(weight, self.importance, self.block_size, self.directions)
 
-    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+    def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
         """What the CPU's kernels would make of `x @ weight.T`."""
-        return self.quantize(weight).product(self.conditioning.inputs(x))
+        return self.quantize(weight).matmul(self.transform.inputs(x))
 
     def errors(self, weight: Tensor) -> Tensor:
         """What rounding adds for each unit of each input: a standard deviation, in a bad row."""
         rows = sample_rows(weight, _ROWS_FOR_ERRORS)
-        errors = self.quantize(rows).dequantize() - self.conditioning.weights(rows)
+        errors = self.quantize(rows).dequantize() - self.transform.weights(rows)
         worst, smoothing = (
             errors.square().mean(1).quantile(0.99).sqrt(),
-            self.conditioning.smoothing,
+            self.transform.smoothing,
         )
         return worst.expand(weight.shape[1]) if smoothing is None else worst * smoothing
 
 
-def fit_quick_head(head: Tensor, x: Tensor) -> Rounding:
+def fit_int4_head(head: Tensor, x: Tensor) -> Rounding:
     """For a centred head that only nominates tokens."""
     return replace(Rounding.choices("int4", head, x)[-1], block_size=128)
 
@@ -70,7 +68,7 @@ def fit(choices: list[Rounding], weight: Tensor, x: Tensor) -> Rounding:
     sample = sample_rows(weight, _SAMPLED_OUTPUTS)
     exact = x @ sample.T
     sizes = exact.square().sum(1).clamp_(min=1e-30)
-    errors = [((own.product(x, sample) - exact).square().sum(1) / sizes).mean() for own in choices]
+    errors = [((own.matmul(x, sample) - exact).square().sum(1) / sizes).mean() for own in choices]
     best = 0
     for index, worth in enumerate(_WORTH[: len(choices) - 1], 1):
         best = index if errors[index] < worth * errors[best] else best

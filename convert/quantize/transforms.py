@@ -9,22 +9,22 @@ import torch
 from torch import Tensor
 
 # Hadamard's matrix, which is its own inverse, spreads each input evenly over its 32 neighbours.
-ROTATION = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 5) / 32**0.5
+HADAMARD = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 5) / 32**0.5
 
 
 @dataclass(frozen=True, eq=False)
-class Conditioning:
+class InputTransform:
     """Smoothing evens out channels that are always large, and rotation those that spike."""
 
     smoothing: Tensor | None = None  # a factor for each input
     rotated: bool = False
 
     @classmethod
-    def choices(cls, weight: Tensor, x: Tensor) -> list[Conditioning]:
+    def choices(cls, weight: Tensor, x: Tensor) -> list[InputTransform]:
         """For a layer that reads rows like `x`, the cheapest first."""
         # The floors keep a channel that the samples left quiet from being blown up.
         smoothing = (_reach(weight, floor=0.05) / _reach(x, floor=0.55)).sqrt()
-        can_rotate = weight.shape[1] % len(ROTATION) == 0
+        can_rotate = weight.shape[1] % len(HADAMARD) == 0
         return [cls(), cls(smoothing), *[cls(smoothing, rotated=True)] * can_rotate]
 
     def inputs(self, x: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ class Conditioning:
     def _rotate(self, rows: Tensor) -> Tensor:
         if not self.rotated:
             return rows
-        return torch.mm(rows.reshape(-1, len(ROTATION)), ROTATION).reshape(rows.shape)
+        return torch.mm(rows.reshape(-1, len(HADAMARD)), HADAMARD).reshape(rows.shape)
 
 
 def _reach(rows: Tensor, floor: float) -> Tensor:

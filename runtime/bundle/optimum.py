@@ -13,7 +13,7 @@ from runtime.core.errors import BundleError, brief
 from runtime.core.options import checkpoint_defaults
 from runtime.text.codecs.tokenizer_json import TOKENIZER_FILE
 from runtime.text.spec import TokenizerSpec
-from runtime.text.tokenizer import find_frame
+from runtime.text.tokenizer import find_special_template
 from runtime.version import __version__
 
 _MERGED = "decoder_model_merged.onnx"
@@ -96,7 +96,9 @@ def _tokenizer(folder: Path) -> TokenizerSpec:
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER_FILE))
     tokenizer.no_padding()
     settings, template = _json(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
-    frame = find_frame(lambda text, framed: tokenizer.encode(text, add_special_tokens=framed).ids)
+    specials = find_special_template(
+        lambda text, with_specials: tokenizer.encode(text, add_special_tokens=with_specials).ids
+    )
     special = {
         role: token["content"] if isinstance(token, dict) else token
         for role, token in settings.items()
@@ -110,8 +112,8 @@ def _tokenizer(folder: Path) -> TokenizerSpec:
     is_bpe = isinstance(tokenizer.model, tokenizers.models.BPE)
     return TokenizerSpec(
         kind="tokenizers",
-        source_frame=frame,
-        target_frame=frame,
+        source_template=specials,
+        target_template=specials,
         special_tokens=special,
         skipped_ids=[
             id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special

@@ -31,7 +31,7 @@ def run_file_job(
 ) -> int:
     """`models` is whatever tells this model from another. Returns how many records failed."""
     kind = _checked_format(source, target)
-    if kind != "jsonl" and model.reader.options(options).num_return_sequences > 1:
+    if kind != "jsonl" and model.processor.options(options).num_return_sequences > 1:
         raise OptionError("Several outputs for each input need JSONL, where they can be a list.")
     with ExitStack() as stack:
         text = stack.enter_context(source.open())

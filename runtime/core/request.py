@@ -37,7 +37,7 @@ class Request:
         return Copier(source or self.prompt, len(self.prompt) if may_repeat else None)
 
     @cached_property
-    def best_suffices(self) -> bool:
+    def argmax_only(self) -> bool:
         """Whether it needs nothing of a step but the best few tokens: no probabilities."""
         options = self.options
         return not (self.is_scored or options.do_sample or options.width > 1 or options.processors)

@@ -33,10 +33,10 @@ class Batch(Protocol):
 
 
 class DraftingBatch(Batch, Protocol):
-    def draft(self, asks: Asks, ahead: int, doubt: float) -> dict[Request, list[Scores]]:
+    def draft(self, asks: Asks, ahead: int, margin: float) -> dict[Request, list[Scores]]:
         """`step` by a cheaper copy of the model. The next `step` forgets what drafts cached.
 
-        Up to `ahead` more may follow, for as long as each best token leads by `doubt`.
+        Up to `ahead` more may follow, for as long as each best token leads by `margin`.
         """
 
 

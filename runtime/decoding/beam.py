@@ -32,7 +32,7 @@ class BeamSearch(Search):
                 node = self.request.tree.child(path.node, token)
                 paths.append(Path(node, history, score, len(paths)))
                 if len(paths) == self._beams:
-                    self.rivals = self._rivals(candidates[rank + 1 :], score - self._doubt)
+                    self.alternates = self._alternates(candidates[rank + 1 :], score - self._margin)
                     break
             elif rank < self._beams:
                 endings.append(Ending(self._penalised(score, length), history, reason))
@@ -60,7 +60,7 @@ class BeamSearch(Search):
             candidates = [candidates[index] for index in order[:count]]
         return sorted(candidates, key=lambda candidate: -candidate[0])[:count]
 
-    def _rivals(self, passed_over: Sequence[Candidate], least: float) -> list[Node]:
+    def _alternates(self, passed_over: Sequence[Candidate], least: float) -> list[Node]:
         child = self.request.tree.child
         return [child(path.node, token) for score, path, token in passed_over if score > least]
 

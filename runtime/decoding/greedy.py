@@ -20,9 +20,9 @@ class GreedySearch(Search):
 
     def advance(self, scores: Sequence[Scores]) -> None:
         # A phrase can be banned only once it is spelt out, so others must be at hand.
-        count = CANDIDATES if scores[0].phrases else 2 if self._doubt else 1
+        count = CANDIDATES if scores[0].phrases else 2 if self._margin else 1
         steps = list(zip(self.paths, scores, self._choices(scores, count), strict=True))
-        self.paths, self.rivals = [], []
+        self.paths, self.alternates = [], []
         for path, raw, choices in steps:
             ids, values = (
                 self._without_banned_phrases(choices, path, raw) if raw.phrases else choices
@@ -34,12 +34,14 @@ class GreedySearch(Search):
                 values = values + self._sampler.noise(ids, len(path.history), path.lane)
                 best = int(values.argmax())
             choice = int(ids[best])
-            if self._doubt:
-                close = ids[values > values[best] - self._doubt].tolist()
+            if self._margin:
+                close = ids[values > values[best] - self._margin].tolist()
                 child = self.request.tree.child
-                self.rivals += [child(path.node, token) for token in close[:3] if token != choice]
+                self.alternates += [
+                    child(path.node, token) for token in close[:3] if token != choice
+                ]
             # It is minus infinity if an option forced a token that had no chance.
-            gain = 0 if self.request.best_suffices else raw.log_prob(choice)
+            gain = 0 if self.request.argmax_only else raw.log_prob(choice)
             tokens = raw.phrases.get(choice, (choice,)) if raw.phrases else (choice,)
             self._extend(path, tokens, path.score + (gain if isfinite(gain) else 0))
 
@@ -55,6 +57,8 @@ class GreedySearch(Search):
 
     def _without_banned_phrases(self, choices: Choices, path: Path, raw: Scores) -> Choices:
         (ids, values), phrases = choices, raw.phrases or {}
-        allowed = [self._filters.allows(path.history, phrases.get(id, ())) for id in ids.tolist()]
+        allowed = [
+            self._logits_processors.allows(path.history, phrases.get(id, ())) for id in ids.tolist()
+        ]
         kept = np.flatnonzero(allowed)
         return ids[kept], values[kept]

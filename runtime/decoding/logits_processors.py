@@ -18,7 +18,7 @@ History = tuple[int, ...]  # the decoder's tokens so far, prompt included
 Choices = tuple[Array, Array]  # token ids, and their filtered scores
 
 
-class Filters:
+class LogitsProcessors:
     def __init__(self, request: Request) -> None:
         options = self._options = request.options
         start = len(request.prompt)

@@ -11,7 +11,7 @@ from runtime.core.options import as_list
 from runtime.core.request import Request
 from runtime.core.scores import Scores
 from runtime.core.tree import Node
-from runtime.decoding.logits_processors import Choices, Filters, History
+from runtime.decoding.logits_processors import Choices, History, LogitsProcessors
 from runtime.decoding.sampling import Sampler
 from runtime.text.stopping import StopStrings
 from runtime.text.tokenizer import Tokenizer
@@ -63,7 +63,7 @@ class Search(ABC):
     def __init__(self, request: Request, tokenizer: Tokenizer, lanes: int) -> None:
         self.request = request
         self._tokenizer = tokenizer
-        self._filters = Filters(request)
+        self._logits_processors = LogitsProcessors(request)
         self._sampler = Sampler(request) if request.options.do_sample else None
         self._ends = set(as_list(request.options.eos_token_id))
         stop_strings = as_list(request.options.stop_strings)
@@ -71,8 +71,10 @@ class Search(ABC):
         node = request.tree.chain(request.prompt)[-1]
         self.paths = [Path(node, tuple(request.prompt), 0.0, lane) for lane in range(lanes)]
         self.endings: list[Ending] = []
-        self.rivals: list[Node] = []  # for a fork: those that its last step only just passed over
-        self._doubt = 0.0
+        self.alternates: list[
+            Node
+        ] = []  # for a fork: those that its last step only just passed over
+        self._margin = 0.0
 
     def asks(self) -> list[Node]:
         return [path.node for path in self.paths]
@@ -88,10 +90,10 @@ class Search(ABC):
         )
         return started and not self.request.options.processors
 
-    def fork(self, doubt: float) -> Self:
-        """A copy to advance on scores that may be off by `doubt`."""
+    def fork(self, margin: float) -> Self:
+        """A copy to advance on scores that may be off by `margin`."""
         fork = copy.copy(self)
-        fork._doubt = doubt
+        fork._margin = margin
         return fork
 
     def result(self) -> list[Hypothesis]:
@@ -116,8 +118,8 @@ class Search(ABC):
         """Each path's best `count` tokens or, when sampling, all that can be drawn."""
         histories = [path.history for path in self.paths]
         if self._sampler is None:
-            return self._filters.choices(scores, histories, count)
-        choices = self._filters.choices(scores, histories, self._sampler.count)
+            return self._logits_processors.choices(scores, histories, count)
+        choices = self._logits_processors.choices(scores, histories, self._sampler.count)
         return [self._sampler.narrow(choice) for choice in choices]
 
     def _finish_reason(self, history: History) -> FinishReason | None:

@@ -26,14 +26,14 @@ _READING = (
 _LANGUAGES = ("source_lang", "target_lang")
 
 
-class EnsembleReader:
+class EnsembleProcessor:
     def __init__(self, members: Sequence[Member], method: str) -> None:
-        self.tokenizer = members[0].reader.tokenizer
+        self.tokenizer = members[0].processor.tokenizer
         self._members = members
         self._method = method
 
     def options(self, given: Mapping[str, Any]) -> Options:
-        return self._members[0].reader.options(self._options_of(self._members[0], given))
+        return self._members[0].processor.options(self._options_of(self._members[0], given))
 
     def requests(
         self, items: Sequence[Any], given: Mapping[str, Any], targets: Sequence[Any] | None = None
@@ -47,11 +47,11 @@ class EnsembleReader:
                 "Give either the ensemble's templates or a call's template, not both."
             )
         leader, *others = self._members
-        leading = leader.reader.requests(items, self._options_of(leader, given), targets)
+        leading = leader.processor.requests(items, self._options_of(leader, given), targets)
         # Truncation leaves the others the same room to answer as the leader.
         room = {"max_new_tokens": leading[0].options.max_new_tokens if leading else None}
         following = [
-            x.reader.requests(items, self._options_of(x, given) | room, targets) for x in others
+            x.processor.requests(items, self._options_of(x, given) | room, targets) for x in others
         ]
         return [self._joined(own) for own in zip(leading, *following, strict=True)]
 
@@ -64,9 +64,9 @@ class EnsembleReader:
         for request, target in zip(
             self.requests(items, scoring_options(given), targets), targets, strict=True
         ):
-            ids = self._members[0].reader.target(request, target)
+            ids = self._members[0].processor.target(request, target)
             for member, own in zip(self._members, request.members, strict=True):
-                member.reader.target(own, ids)  # which checks that the member has room for it
+                member.processor.target(own, ids)  # which checks that the member has room for it
             pairs.append((request, ids))
         return pairs
 
@@ -76,8 +76,8 @@ class EnsembleReader:
         else:
             options = {name: given[name] for name in (*_READING, *_LANGUAGES) if name in given}
             options |= {"max_length": None, "num_return_sequences": 1}
-        if any(x.reader.tokenizer.spec.languages for x in self._members):
-            for name in () if member.reader.tokenizer.spec.languages else _LANGUAGES:
+        if any(x.processor.tokenizer.spec.languages for x in self._members):
+            for name in () if member.processor.tokenizer.spec.languages else _LANGUAGES:
                 options.pop(name, None)
         return options | ({"template": member.template} if member.template else {})
 
@@ -86,7 +86,7 @@ class EnsembleReader:
         self._check(leader.options)
         room = leader.max_length - leader.output_start
         for member, request in zip(self._members[1:], own[1:], strict=True):
-            positions = member.reader.network.target_positions
+            positions = member.processor.network.target_positions
             if member.shares_ids and positions:
                 room = min(room, positions + 1 - request.output_start)
             elif not member.shares_ids and request.source:

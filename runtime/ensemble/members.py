@@ -12,14 +12,14 @@ from runtime.core.step import Backend
 from runtime.core.tree import Node
 from runtime.decoding.logits_processors import penalise
 from runtime.ensemble.vocabulary import Vocabulary
-from runtime.inputs.processor import BundleReader
+from runtime.inputs.processor import BundleProcessor
 
 
 @dataclass(frozen=True)
 class Member:
     backend: Backend
     bundle: Bundle
-    reader: BundleReader
+    processor: BundleProcessor
     vocabulary: Vocabulary
     weight: float
     template: str | None
@@ -55,7 +55,7 @@ class Follower:
     def node_for(self, node: Node) -> Node | None:
         """None once the text has outgrown the member's positions."""
         found = self._same_ids(node) if self._member.shares_ids else self._same_text(node)
-        positions = self._member.reader.network.target_positions
+        positions = self._member.processor.network.target_positions
         return None if positions and found.position >= positions else found
 
     def _same_ids(self, node: Node) -> Node:

@@ -27,7 +27,7 @@ _PRODUCED_IDS = ("forced_bos_token_id", "forced_eos_token_id", "decoder_start_to
 _WATCHED_IDS = ("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "eos_token_id")
 
 
-class Reader(Protocol):
+class InputProcessor(Protocol):
     tokenizer: Tokenizer
 
     def options(self, given: Mapping[str, Any]) -> Options:
@@ -41,7 +41,7 @@ class Reader(Protocol):
         """Each input's request, and the ids of its target."""
 
 
-class BundleReader:
+class BundleProcessor:
     def __init__(self, network: Network, tokenizer: Tokenizer, defaults: Mapping[str, Any]) -> None:
         self.network = network
         self.tokenizer = tokenizer
@@ -85,8 +85,10 @@ class BundleReader:
         ids, unknown = self._target_ids(item)
         self._count_unknown(request, unknown)
         if isinstance(item, str) and self.network.has_encoder and options.add_special_tokens:
-            frame = languages.in_language(spec.target_frame, spec.languages, options.target_lang)
-            ids = [*frame.before, *ids, *frame.after]
+            specials = languages.in_language(
+                spec.target_template, spec.languages, options.target_lang
+            )
+            ids = [*specials.before, *ids, *specials.after]
         self._check_ids(ids, self.network.vocab_size, "The target")
         room = limits.MAX_NEW_TOKENS
         if self.network.target_positions:
@@ -115,7 +117,7 @@ class BundleReader:
     def _ending_turns(self, options: Options) -> Options:
         """A chat also ends where its tokenizer ends a turn, which its configs often leave out."""
         ends = as_list(options.eos_token_id)
-        more = [x for x in self.tokenizer.framing.turn_ends if x < self.network.vocab_size]
+        more = [x for x in self.tokenizer.structural.turn_ends if x < self.network.vocab_size]
         return msgspec.structs.replace(options, eos_token_id=list(dict.fromkeys(ends + more)))
 
     def _request(self, item: Any, mask: Any, options: Options) -> Request:

@@ -10,7 +10,7 @@ from runtime.core.errors import InputError
 from runtime.core.options import Options, as_list
 from runtime.inputs.forms import check_characters, is_chat, is_token_ids, token_ids, unpadded
 from runtime.text import languages
-from runtime.text.spec import Frame
+from runtime.text.spec import SpecialTemplate
 from runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -72,11 +72,11 @@ class PromptBuilder:
         return ChatPrompt(self._tokenizer, self._options)
 
     def _from_ids(self, item: Any, mask: Any) -> Prompt:
-        options, frame = self._options, self._frame
+        options, specials = self._options, self._specials
         ids = unpadded(token_ids(item), mask, options.pad_token_id, as_list(options.eos_token_id))
-        start = len(frame.before) if ids[: len(frame.before)] == frame.before else 0
-        has_end = frame.after and ids[start:][-len(frame.after) :] == frame.after
-        end = len(ids) - (len(frame.after) if has_end else 0)
+        start = len(specials.before) if ids[: len(specials.before)] == specials.before else 0
+        has_end = specials.after and ids[start:][-len(specials.after) :] == specials.after
+        end = len(ids) - (len(specials.after) if has_end else 0)
         return self._tagged(Prompt(ids[:start], ids[start:end], ids[end:], []), required=False)
 
     def _from_text(self, text: str) -> Prompt:
@@ -87,10 +87,10 @@ class PromptBuilder:
         self._check_size(text)
         ids = tokenizer.encode(text)
         unknown = tokenizer.codec.unknown(text, ids, as_target=False)
-        frame = self._frame if options.add_special_tokens else Frame()
-        if tokenizer.spec.kind == "bytes" and ids[-1:] == frame.after:  # ByT5 never ends twice
+        specials = self._specials if options.add_special_tokens else SpecialTemplate()
+        if tokenizer.spec.kind == "bytes" and ids[-1:] == specials.after:  # ByT5 never ends twice
             ids = ids[:-1]
-        return self._tagged(Prompt(frame.before, ids, frame.after, unknown), required=True)
+        return self._tagged(Prompt(specials.before, ids, specials.after, unknown), required=True)
 
     def _from_chat(self, messages: Sequence[Any]) -> Prompt:
         return self._from_rendered(self._chat.render(messages))
@@ -112,9 +112,11 @@ class PromptBuilder:
         return bool(self._limit and self._tokenizer.characters_past(text, self._limit))
 
     @property
-    def _frame(self) -> Frame:
+    def _specials(self) -> SpecialTemplate:
         spec = self._tokenizer.spec
-        return languages.in_language(spec.source_frame, spec.languages, self._options.source_lang)
+        return languages.in_language(
+            spec.source_template, spec.languages, self._options.source_lang
+        )
 
     def _tagged(self, prompt: Prompt, required: bool) -> Prompt:
         """Marian's target language is a tag before the source."""
@@ -153,7 +155,7 @@ class PromptBuilder:
         if fit is None or not 0 < prompt.size - fit < len(prompt.body):
             return prompt
         body = self._cut(prompt.body, len(prompt.body) - (prompt.size - fit))
-        unknown_id = self._tokenizer.framing.unknown_id
+        unknown_id = self._tokenizer.structural.unknown_id
         cut_off = sum(x == unknown_id for x in prompt.body) - sum(x == unknown_id for x in body)
         unknown = self._cut(prompt.unknown, max(0, len(prompt.unknown) - cut_off))
         return Prompt(prompt.before, body, prompt.after, unknown, truncated=True)

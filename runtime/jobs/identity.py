@@ -5,15 +5,18 @@ from dataclasses import make_dataclass
 from typing import Any
 
 import xxhash
+from msgspec.structs import astuple
 
 from runtime.bundle.folder import describe_file
 from runtime.bundle.manifest import Manifest
 from runtime.jobs.formats import FileFormat
 from runtime.jobs.input import InputFile
-from runtime.text.spec import TokenizerSpec
+from runtime.text.spec import SpecialTemplate, TokenizerSpec
 
-_FIELDS = TokenizerSpec.__struct_fields__
+# The hashes are of reprs, with the names that the manifest's JSON and version 0.1.0 use.
+_FIELDS = TokenizerSpec.__struct_encode_fields__
 _FORMAT_1_FIELDS = _FIELDS[: _FIELDS.index("languages") + 1]
+_Frame = make_dataclass("Frame", SpecialTemplate.__struct_fields__)
 
 
 def job_identity(
@@ -33,9 +36,12 @@ def job_identity(
 
 def bundle_identity(manifest: Manifest) -> object:
     """A later field counts only where it is set, so that an older bundle keeps its hash."""
-    spec = manifest.tokenizer
-    names = [name for name in _FIELDS if name in _FORMAT_1_FIELDS or getattr(spec, name)]
-    tokenizer = make_dataclass("TokenizerSpec", names)(*(getattr(spec, name) for name in names))
+    fields = {
+        name: _Frame(*astuple(value)) if isinstance(value, SpecialTemplate) else value
+        for name, value in zip(_FIELDS, astuple(manifest.tokenizer), strict=True)
+        if name in _FORMAT_1_FIELDS or value
+    }
+    tokenizer = make_dataclass("TokenizerSpec", fields)(**fields)
     return manifest.files, manifest.generation, tokenizer
 
 

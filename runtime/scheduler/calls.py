@@ -8,15 +8,15 @@ from typing import Any
 
 from runtime.decoding.search import Search
 from runtime.scheduler.job import Job
-from runtime.scheduler.scheduler import Engine
+from runtime.scheduler.scheduler import Scheduler
 from runtime.text.streaming import TextStream
 from runtime.text.tokenizer import Tokenizer
 
 
 @contextmanager
-def _submitted(engine: Engine, jobs: Sequence[Job]) -> Iterator[None]:
+def _submitted(scheduler: Scheduler, jobs: Sequence[Job]) -> Iterator[None]:
     try:
-        engine.submit(jobs)
+        scheduler.submit(jobs)
         yield
     finally:
         for job in jobs:
@@ -24,23 +24,23 @@ def _submitted(engine: Engine, jobs: Sequence[Job]) -> Iterator[None]:
 
 
 def run(
-    engine: Engine, jobs: Sequence[Job], tolerated: tuple[type[Exception], ...] = ()
+    scheduler: Scheduler, jobs: Sequence[Job], tolerated: tuple[type[Exception], ...] = ()
 ) -> list[Any]:
     """The jobs' results. The first failure ends the call, unless it is a `tolerated` one."""
     outcomes: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
     for job in jobs:
         job.future.add_done_callback(outcomes.put)
-    with _submitted(engine, jobs):
+    with _submitted(scheduler, jobs):
         for _ in jobs:
             with suppress(*tolerated):
                 outcomes.get().result()
         return [job.future.exception() or job.future.result() for job in jobs]
 
 
-async def run_async(engine: Engine, jobs: Sequence[Job]) -> list[Any]:
+async def run_async(scheduler: Scheduler, jobs: Sequence[Job]) -> list[Any]:
     import asyncio  # slow to import, and loaded already by whoever awaits this
 
-    with _submitted(engine, jobs):
+    with _submitted(scheduler, jobs):
         return await asyncio.gather(*(asyncio.wrap_future(job.future) for job in jobs))
 
 
@@ -70,16 +70,18 @@ class _Pieces:
         return self._text.finish()
 
 
-def stream(engine: Engine, job: Job, tokenizer: Tokenizer) -> Iterator[str]:
+def stream(scheduler: Scheduler, job: Job, tokenizer: Tokenizer) -> Iterator[str]:
     tokens: queue.SimpleQueue[int | None] = queue.SimpleQueue()
     pieces = _Pieces(job, tokenizer, tokens.put)
-    with _submitted(engine, [job]):
+    with _submitted(scheduler, [job]):
         while not pieces.finished:
             if text := pieces.text(tokens.get()):
                 yield text
 
 
-async def stream_async(engine: Engine, job: Job, tokenizer: Tokenizer) -> AsyncGenerator[str, None]:
+async def stream_async(
+    scheduler: Scheduler, job: Job, tokenizer: Tokenizer
+) -> AsyncGenerator[str, None]:
     import asyncio
 
     tokens: asyncio.Queue[int | None] = asyncio.Queue()
@@ -90,7 +92,7 @@ async def stream_async(engine: Engine, job: Job, tokenizer: Tokenizer) -> AsyncG
             event_loop.call_soon_threadsafe(tokens.put_nowait, token)
 
     pieces = _Pieces(job, tokenizer, send)
-    with _submitted(engine, [job]):
+    with _submitted(scheduler, [job]):
         while not pieces.finished:
             if text := pieces.text(await tokens.get()):
                 yield text

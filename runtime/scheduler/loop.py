@@ -13,7 +13,7 @@ from runtime.core.step import Backend, DraftingBatch
 from runtime.core.tree import Node
 from runtime.decoding.search import Search, Strategy
 from runtime.scheduler.job import Job
-from runtime.speculative.draft_length import Guesses, Planner
+from runtime.speculative.draft_length import DraftLength, Guesses
 from runtime.speculative.draft_model import MOST_SEQUENCES, copy_by_rule, guess
 
 
@@ -24,7 +24,7 @@ class Loop:
         self._drafts = backend.drafts
         # A request that always runs alone, with the same guesses, always has the same rounding.
         self._copies_by_rule = backend.keeps_apart
-        self._planners: dict[tuple[int, int, bool, bool], Planner] = {}
+        self._planners: dict[tuple[int, int, bool, bool], DraftLength] = {}
 
     def admit(self, jobs: list[Job]) -> None:
         self.batch.admit([job.request for job in jobs])
@@ -62,7 +62,7 @@ class Loop:
             asked += copy_by_rule(strategy)
         return asked
 
-    def _planner(self) -> Planner | None:
+    def _planner(self) -> DraftLength | None:
         """For the work in hand, if drafting can help with it."""
         if not self._drafts or len(self.running) > MOST_SEQUENCES:
             return None
@@ -72,11 +72,11 @@ class Loop:
                 return None
             sequences += strategy.request.options.width
             samples |= strategy.request.options.do_sample
-            shortlists &= strategy.request.best_suffices
+            shortlists &= strategy.request.argmax_only
         if sequences > MOST_SEQUENCES:
             return None
         kind = (sequences, len(self.running), samples, shortlists)
-        return self._planners.get(kind) or self._planners.setdefault(kind, Planner(sequences))
+        return self._planners.get(kind) or self._planners.setdefault(kind, DraftLength(sequences))
 
     def _advance(self, job: Job, known: Mapping[Node, Scores]) -> int:
         """Run a job's strategy for as long as `known` has what it asks for. Counts the steps."""

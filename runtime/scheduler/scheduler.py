@@ -13,7 +13,7 @@ from runtime.scheduler.worker import CLOSED, Worker
 _SEQUENCES_PER_CORE = 32  # with fewer, reading the weights for each core costs more than it saves
 
 
-class Engine:
+class Scheduler:
     """Cores that share a step wait for each other and for the host; with a batch each, not."""
 
     def __init__(self, backend: Backend) -> None:

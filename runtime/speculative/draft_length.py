@@ -48,7 +48,7 @@ class _Average:
         return self.total / self.weight
 
 
-class Planner:
+class DraftLength:
     """For one kind of work."""
 
     def __init__(self, sequences: int) -> None:

@@ -11,22 +11,22 @@ from runtime.core.request import Request
 from runtime.core.step import DraftingBatch
 from runtime.core.tree import Node
 from runtime.decoding.search import Search
-from runtime.speculative.draft_length import Guesses, Planner
+from runtime.speculative.draft_length import DraftLength, Guesses
 
 MOST_SEQUENCES = 8  # with more, a step is bound by arithmetic, which drafting only adds to
-_DOUBT = 0.1  # how far off a drafted log-probability may well be
+_MARGIN = 0.1  # how far off a drafted log-probability may well be
 
 Nodes = dict[Request, dict[Node, None]]  # in order, parents first
 
 
 def guess(
-    batch: DraftingBatch, searches: Sequence[Search], planner: Planner
+    batch: DraftingBatch, searches: Sequence[Search], planner: DraftLength
 ) -> tuple[dict[Request, list[Node]], Guesses]:
     """The nodes that the searches would ask for if the guesses were right.
 
     A quantized copy of the model guesses until copying earlier text looks the better bet.
     """
-    steps, forks = planner.steps(), [search.fork(_DOUBT) for search in searches]
+    steps, forks = planner.steps(), [search.fork(_MARGIN) for search in searches]
     nodes: Nodes = {fork.request: dict.fromkeys(fork.asks()) for fork in forks}
     guesses = Guesses(0)
     while forks:
@@ -43,17 +43,19 @@ def guess(
 def _draft(batch: DraftingBatch, forks: Sequence[Search], nodes: Nodes, ahead: int) -> list[Search]:
     """Take the forks one step on, and return those that are worth taking further."""
     asks = {fork.request: list(dict.fromkeys(fork.asks())) for fork in forks}
-    drafted = batch.draft(asks, ahead, _DOUBT)
+    drafted = batch.draft(asks, ahead, _MARGIN)
     if not all(isfinite(row.log_sum_exp) for rows in drafted.values() for row in rows):
         return []
     for fork in forks:
         scores = dict(zip(asks[fork.request], drafted[fork.request], strict=True))
         fork.advance([scores[node] for node in fork.asks()])
         # An output's last token is never read, and may have no position to be read at.
-        rivals = [node for node in fork.rivals if node.position < fork.request.max_length - 1]
-        nodes[fork.request].update(dict.fromkeys(fork.asks() + rivals))
+        alternates = [
+            node for node in fork.alternates if node.position < fork.request.max_length - 1
+        ]
+        nodes[fork.request].update(dict.fromkeys(fork.asks() + alternates))
     # After a close call, both sides are checked and nothing is built on either.
-    return [fork for fork in forks if fork.paths and not fork.rivals]
+    return [fork for fork in forks if fork.paths and not fork.alternates]
 
 
 def copy_by_rule(search: Search) -> list[Node]:
@@ -69,7 +71,7 @@ def copy_by_rule(search: Search) -> list[Node]:
     return request.tree.chain(match.following[:steps], path.node)
 
 
-def _copy(fork: Search, planner: Planner, drafted: int, nodes: Nodes) -> Guesses | None:
+def _copy(fork: Search, planner: DraftLength, drafted: int, nodes: Nodes) -> Guesses | None:
     request, matches = fork.request, []
     for path in fork.paths:
         if (match := request.copier.match(path.history)) is None:

@@ -7,7 +7,7 @@ import msgspec
 
 from runtime.core.errors import OptionError, suggestion
 from runtime.core.options import Options
-from runtime.text.spec import Frame, Languages
+from runtime.text.spec import Languages, SpecialTemplate
 
 UNTAGGED = ""  # as a target language: Marian's source gets no tag
 
@@ -24,16 +24,19 @@ def language_id(languages: Languages | None, code: str) -> int:
     return languages.ids[bare]
 
 
-def in_language(frame: Frame, languages: Languages | None, code: str | None) -> Frame:
+def in_language(
+    specials: SpecialTemplate, languages: Languages | None, code: str | None
+) -> SpecialTemplate:
     """A frame with its language token, if it has one, replaced by that of `code`."""
     if not code:
-        return frame
+        return specials
     new = language_id(languages, code)
     codes = set(languages.ids.values()) if languages else set()
     before, after = (
-        [new if token in codes else token for token in side] for side in (frame.before, frame.after)
+        [new if token in codes else token for token in side]
+        for side in (specials.before, specials.after)
     )
-    return Frame(before=before, after=after)
+    return SpecialTemplate(before=before, after=after)
 
 
 def aim(languages: Languages | None, options: Options, given: Mapping[str, Any]) -> Options:

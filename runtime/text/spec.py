@@ -7,7 +7,7 @@ import msgspec
 from runtime.core.limits import TokenId
 
 
-class Frame(msgspec.Struct):
+class SpecialTemplate(msgspec.Struct):
     """The special tokens around a text."""
 
     before: list[TokenId] = []
@@ -22,8 +22,8 @@ class Languages(msgspec.Struct):
 
 class TokenizerSpec(msgspec.Struct):
     kind: Literal["tokenizers", "sentencepiece", "bytes", "none"]
-    source_frame: Frame
-    target_frame: Frame
+    source_template: SpecialTemplate = msgspec.field(name="source_frame")
+    target_template: SpecialTemplate = msgspec.field(name="target_frame")
     special_tokens: dict[str, str] = {}  # such as bos_token, for chat templates
     skipped_ids: list[TokenId] = []  # the special tokens, which skip_special_tokens leaves out
     tidy_spaces: bool = False

@@ -9,8 +9,8 @@ from runtime.core.errors import BundleError, InputError, TercetError, brief
 from runtime.core.options import Options
 from runtime.text.codecs import CODECS
 from runtime.text.codecs.base import UNKNOWN
-from runtime.text.framing import Framing
-from runtime.text.spec import Frame, TokenizerSpec
+from runtime.text.spec import SpecialTemplate, TokenizerSpec
+from runtime.text.structural_tokens import StructuralTokens
 
 # What transformers' `clean_up_tokenization_spaces` closes up, in its order.
 TIDIED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
@@ -32,7 +32,7 @@ class Tokenizer:
             raise
         except Exception as error:  # `tokenizers` raises nothing more specific
             raise BundleError(f"The bundle's tokenizer does not load: {brief(error)}") from error
-        self.framing = Framing(spec, self.codec)
+        self.structural = StructuralTokens(spec, self.codec)
 
     def encode(self, text: str, as_target: bool = False) -> list[int]:
         """The ids of `text`, with no special tokens added."""
@@ -80,8 +80,8 @@ class Tokenizer:
         piece, skips = self.codec.piece, options.skip_special_tokens
         if skips is not None:
             return [x for x in ids if piece(x) is not None and not (skips and x in self.special)]
-        kept = [x for x in ids if not (x in self.special and self.framing.hides(x, options))]
-        return [UNKNOWN if x == self.framing.unknown_id or piece(x) is None else x for x in kept]
+        kept = [x for x in ids if not (x in self.special and self.structural.hides(x, options))]
+        return [UNKNOWN if x == self.structural.unknown_id or piece(x) is None else x for x in kept]
 
     def decode_shown(self, ids: list[int], context: list[int], options: Options) -> str:
         """The untidied text of ids that `shown` gave."""
@@ -122,10 +122,14 @@ class Tokenizer:
         return ids, self.codec.decode(ids)
 
 
-def find_frame(encode: Callable[[str, bool], list[int]], text: str = "a b") -> Frame:
+def find_special_template(
+    encode: Callable[[str, bool], list[int]], text: str = "a b"
+) -> SpecialTemplate:
     """Find the special tokens by seeing where `encode(text, with special tokens)` puts them."""
-    bare, framed = encode(text, False), encode(text, True)
-    for start in range(len(framed) - len(bare) + 1):
-        if bare and framed[start : start + len(bare)] == bare:
-            return Frame(before=framed[:start], after=framed[start + len(bare) :])
+    bare, with_specials = encode(text, False), encode(text, True)
+    for start in range(len(with_specials) - len(bare) + 1):
+        if bare and with_specials[start : start + len(bare)] == bare:
+            return SpecialTemplate(
+                before=with_specials[:start], after=with_specials[start + len(bare) :]
+            )
     raise TercetError("Tercet cannot tell where the tokenizer puts its special tokens.")

@@ -7,7 +7,7 @@ import numpy as np
 from runtime.backends.fast.cuda.backend import GpuBackend
 from runtime.backends.sessions import Cpu, Gpu
 from runtime.bundle.folder import Bundle
-from runtime.inputs.processor import BundleReader
+from runtime.inputs.processor import BundleProcessor
 from runtime.model import BundleModel
 from runtime.text.tokenizer import Tokenizer
 
@@ -100,5 +100,5 @@ def load_on(gpu, folder):
     bundle = Bundle.open(folder)
     manifest = bundle.manifest
     tokenizer = Tokenizer(manifest.tokenizer, bundle.file)
-    reader = BundleReader(manifest.network, tokenizer, manifest.generation)
-    return BundleModel(bundle, GpuBackend(bundle, gpu), reader)
+    processor = BundleProcessor(manifest.network, tokenizer, manifest.generation)
+    return BundleModel(bundle, GpuBackend(bundle, gpu), processor)

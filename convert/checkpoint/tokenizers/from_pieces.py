@@ -10,7 +10,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from convert.checkpoint.tensors import read_json
 from convert.checkpoint.tokenizers.files import read_settings
-from convert.checkpoint.tokenizers.frames import frame_of
+from convert.checkpoint.tokenizers.special_templates import special_template_of
 from convert.errors import UnsupportedError
 from runtime.text.codecs.base import IN_NO_VOCABULARY
 
@@ -29,7 +29,7 @@ class PieceTokenizer(transformers.PythonBackend):  # type: ignore[misc]
         added = _added_tokens(file.parent, proto, rebuilt)
         self._ids = _numbered(proto, rebuilt) | {token.content: id for id, token in added.items()}
         self._pieces = {token: piece for piece, token in self._ids.items()}
-        self._frame = frame_of(rebuilt)
+        self._specials = special_template_of(rebuilt)
         self.sp_model = SentencePieceProcessor(model_proto=proto.SerializeToString())
         self.prefix_space: Literal["always", "first", "never"] = "always"
         if settings.get("legacy") is False and proto.normalizer_spec.add_dummy_prefix:
@@ -51,7 +51,7 @@ class PieceTokenizer(transformers.PythonBackend):  # type: ignore[misc]
     def build_inputs_with_special_tokens(
         self, ids: list[int], pair: list[int] | None = None
     ) -> list[int]:
-        return [*self._frame.before, *ids, *self._frame.after]
+        return [*self._specials.before, *ids, *self._specials.after]
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
         # Behind a mark, an added token is no piece, and SentencePiece copies it to the text.

@@ -13,13 +13,14 @@ from typing import Any
 import tokenizers
 import transformers
 
-from convert.checkpoint.tokenizers import files, frames
+from convert.checkpoint.tokenizers import files
+from convert.checkpoint.tokenizers import special_templates as templates
 from convert.checkpoint.tokenizers.from_json import from_tokenizer_json
 from convert.checkpoint.tokenizers.from_pieces import PieceTokenizer
 from convert.checkpoint.tokenizers.probes import probe_texts, vocabulary_texts
 from convert.errors import CheckpointError, UnsupportedError, reading
 from runtime.text.codecs.tokenizer_json import TOKENIZER_FILE
-from runtime.text.spec import Frame, Languages
+from runtime.text.spec import Languages, SpecialTemplate
 
 # These leave the text to their SentencePiece model. Others, such as ALBERT's, edit it first.
 _PLAIN_PIECES = ("T5", "Llama", "MBart", "Nllb", "Pegasus", "Barthez", "XLMRoberta", "Tokenizers")
@@ -28,7 +29,7 @@ _PLAIN_PIECES = ("T5", "Llama", "MBart", "Nllb", "Pegasus", "Barthez", "XLMRober
 @dataclass(frozen=True)
 class SourceTokenizer:
     tokenizer: Any  # of transformers, giving the ids that the model was trained on
-    target_frame: Frame
+    target_template: SpecialTemplate
     languages: Languages | None
     authority: str  # the file that it follows, or "transformers"
     own_json: tokenizers.Tokenizer | None  # the tokenizer.json that it follows, loaded apart
@@ -46,7 +47,7 @@ def load_tokenizer(folder: Path, config: Any) -> SourceTokenizer:
         copy, is_recent = Path(temporary), files.was_rebuilt_in_training(folder)
         files.copy_repaired(folder, copy)
         rebuilt = _rebuilt(copy, config, folder)
-        languages = frames.languages_of(rebuilt)
+        languages = templates.languages_of(rebuilt)
         file, own = _own_tokenizer(copy, rebuilt, config, is_recent, languages is not None)
         difference = _difference(file, own, rebuilt)
         follows_file = rebuilt is None or not is_recent or _loses_text(rebuilt, own)
@@ -57,7 +58,7 @@ def load_tokenizer(folder: Path, config: Any) -> SourceTokenizer:
         followed = "the file" if follows_file else "transformers 5, which saved the checkpoint"
         return SourceTokenizer(
             chosen,
-            frames.target_frame_of(rebuilt if languages else chosen, languages),
+            templates.target_template_of(rebuilt if languages else chosen, languages),
             languages,
             file if follows_file else "transformers",
             tokenizers.Tokenizer.from_file(str(copy / file)) if is_json else None,
@@ -105,7 +106,7 @@ def _own_tokenizer(
     if has_languages:  # a file holds only the language that was set when it was saved
         own.backend_tokenizer.post_processor = rebuilt.backend_tokenizer.post_processor
     elif not is_recent:
-        frames.frame_as_version_4(own, named, settings, has_json)
+        templates.special_template_as_version_4(own, named, settings, has_json)
     if has_json:
         return TOKENIZER_FILE, own
     pieces = Path(getattr(rebuilt, "vocab_file", None) or "")

@@ -5,19 +5,19 @@ from typing import Any
 
 import msgspec
 
-from convert.checkpoint.tokenizers.frames import frame_of
 from convert.checkpoint.tokenizers.from_pieces import PieceTokenizer
 from convert.checkpoint.tokenizers.loading import SourceTokenizer
+from convert.checkpoint.tokenizers.special_templates import special_template_of
 from convert.errors import UnsupportedError
 from runtime.text.codecs.sentence_piece import SOURCE_PIECES_FILE, TARGET_PIECES_FILE
 from runtime.text.codecs.tokenizer_json import TOKENIZER_FILE
 from runtime.text.codecs.vocabulary import VOCABULARY_FILE, AddedToken, Vocabulary
-from runtime.text.spec import Frame, TokenizerSpec
+from runtime.text.spec import SpecialTemplate, TokenizerSpec
 
 
 def write_tokenizer(source: SourceTokenizer | None, folder: Path) -> TokenizerSpec:
     if source is None:
-        return TokenizerSpec("none", Frame(), Frame())
+        return TokenizerSpec("none", SpecialTemplate(), SpecialTemplate())
     tokenizer = source.tokenizer
     tidy = bool(tokenizer.clean_up_tokenization_spaces)
     kind: Any
@@ -39,8 +39,8 @@ def write_tokenizer(source: SourceTokenizer | None, folder: Path) -> TokenizerSp
     control_tokens = getattr(tokenizer, "chat_control_tokens", None)
     return TokenizerSpec(
         kind=kind,
-        source_frame=frame_of(tokenizer),
-        target_frame=source.target_frame,
+        source_template=special_template_of(tokenizer),
+        target_template=source.target_template,
         special_tokens={
             role: token
             for role, token in tokenizer.special_tokens_map.items()

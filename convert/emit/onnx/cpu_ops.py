@@ -6,7 +6,7 @@ from onnx import TensorProto
 
 from convert.emit.onnx.fused_ops import Append, CachedAttention, FusedOps, Storage, cached_head_size
 from convert.emit.onnx.graph import MICROSOFT, Graph
-from convert.emit.onnx.quantized_matmul import StoredChannels
+from convert.emit.onnx.quantized_matmul import StoredInt8
 from convert.network.architecture import Attention
 from convert.network.biases import MASKED
 from convert.network.transformer import scaled
@@ -76,11 +76,11 @@ class CpuOps(FusedOps):
 
         return graph.either(source.goes_by_length, by_length, masked)[0]
 
-    def _times_channels(self, x: str, channels: StoredChannels, is_head: bool) -> str:
+    def _int8_matmul(self, x: str, weights: StoredInt8, is_head: bool) -> str:
         if self.plan.is_draft:
-            return channels.rough_product(self.graph, x)
+            return weights.dynamic_matmul(self.graph, x)
         is_large = is_head or not self.is_step
-        y, self.by_row[y] = channels.product_of_bytes(self.graph, x, is_large=is_large)
+        y, self.by_row[y] = weights.integer_matmul(self.graph, x, is_large=is_large)
         return y
 
     def _append_and_attend(self, step: CachedAttention) -> list[str]:

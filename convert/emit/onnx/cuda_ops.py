@@ -1,7 +1,7 @@
 """The fast layout's operators on CUDA."""
 
 from convert.emit.onnx.fused_ops import CachedAttention, FusedOps, cached_head_size
-from convert.emit.onnx.quantized_matmul import StoredChannels
+from convert.emit.onnx.quantized_matmul import StoredInt8
 
 
 class CudaOps(FusedOps):
@@ -9,8 +9,8 @@ class CudaOps(FusedOps):
 
     has_fp16 = True
 
-    def _times_channels(self, x: str, channels: StoredChannels, is_head: bool) -> str:
-        return channels.product_as_blocks(self.graph, x)
+    def _int8_matmul(self, x: str, weights: StoredInt8, is_head: bool) -> str:
+        return weights.matmul_as_blocks(self.graph, x)
 
     def _append_and_attend(self, step: CachedAttention) -> list[str]:
         attention, op = step.attention, self.graph.op

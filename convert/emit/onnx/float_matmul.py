@@ -22,7 +22,7 @@ def look_up(graph: Graph, table: Weight, precision: Precision, ids: str) -> str:
     return rows if precision == "fp32" else graph.op("Cast", rows, to=TensorProto.FLOAT)
 
 
-def float_product(
+def float_matmul(
     graph: Graph, x: str, weight: Weight, precision: Precision, *, is_table: bool, has_fp16: bool
 ) -> str:
     """Where a provider has no fast fp16 product, the weight is widened as the graph loads."""

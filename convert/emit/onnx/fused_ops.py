@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from convert.emit.onnx.float_matmul import float_product, look_up
+from convert.emit.onnx.float_matmul import float_matmul, look_up
 from convert.emit.onnx.graph import MICROSOFT, Graph
 from convert.emit.onnx.ops import OnnxOps
 from convert.emit.onnx.quantized_linears import Parts, rotate, store_as_they_are, store_rounded
-from convert.emit.onnx.quantized_matmul import ByRow, StoredBlocks, StoredChannels
+from convert.emit.onnx.quantized_matmul import ByRow, StoredBlocks, StoredInt8
 from convert.network.architecture import Activation, Attention, Linear, Norm, Weight, join
 from convert.network.biases import padding_bias
 from convert.quantize.plan import FLOAT_TYPES, Plan
@@ -77,15 +77,15 @@ class FusedOps(OnnxOps, ABC):
         for precision, group in groupby(layers, lambda layer: self.plan.of(layer.weight)):
             alike = tuple(group)
             if precision not in FLOAT_TYPES:
-                products = self._integer_products(x, alike, precision)
+                matmuls = self._quantized_matmuls(x, alike, precision)
             else:
                 weight = join(alike).weight
                 is_table = weight in self.tables or weight is self.storage.head
-                y = float_product(
+                y = float_matmul(
                     self.graph, x, weight, precision, is_table=is_table, has_fp16=self.has_fp16
                 )
-                products = [(alike, y)]
-            for part, y in products:
+                matmuls = [(alike, y)]
+            for part, y in matmuls:
                 outputs += self.split(self.add_bias(y, join(part)), part)
         return outputs
 
@@ -136,9 +136,9 @@ class FusedOps(OnnxOps, ABC):
     def _append_and_attend(self, step: CachedAttention) -> list[str]: ...
 
     @abstractmethod
-    def _times_channels(self, x: str, channels: StoredChannels, is_head: bool) -> str: ...
+    def _int8_matmul(self, x: str, weights: StoredInt8, is_head: bool) -> str: ...
 
-    def _integer_products(
+    def _quantized_matmuls(
         self, x: str, layers: Sequence[Linear], precision: Precision
     ) -> list[tuple[Sequence[Linear], str]]:
         joined, stored, file = join(layers), self.storage.quantized, self.graph.weights
@@ -148,16 +148,16 @@ class FusedOps(OnnxOps, ABC):
         elif joined.name not in stored:
             stored[joined.name] = store_rounded(file, layers, rounding)
         is_head = joined.weight.name == self.storage.head.name
-        x = self._smooth(x, joined, rounding.conditioning.smoothing)
-        if rounding.conditioning.rotated:  # the head reads [scored, width]
+        x = self._smooth(x, joined, rounding.transform.smoothing)
+        if rounding.transform.rotated:  # the head reads [scored, width]
             x = rotate(self, x, rank=2 if is_head else 3, width=joined.weight.shape[1])
 
-        def product(weights: StoredBlocks | StoredChannels) -> str:
+        def matmul(weights: StoredBlocks | StoredInt8) -> str:
             if isinstance(weights, StoredBlocks):
-                return weights.product(self.graph, x)
-            return self._times_channels(x, weights, is_head)
+                return weights.matmul(self.graph, x)
+            return self._int8_matmul(x, weights, is_head)
 
-        return [(part, product(weights)) for part, weights in stored[joined.name]]
+        return [(part, matmul(weights)) for part, weights in stored[joined.name]]
 
     def _smooth(self, x: str, layer: Linear, smoothing: Tensor | None) -> str:
         if smoothing is None:

@@ -23,7 +23,7 @@ class Ranking(NamedTuple):
     logits: str
 
 
-class Rough(NamedTuple):
+class QuantizedLogits(NamedTuple):
     """A quantized head's logits, before a factor and a term that all of a row's share."""
 
     estimates: str
@@ -36,21 +36,21 @@ class Rough(NamedTuple):
         return ops.add(scaled, self.term or 0)
 
 
-def rough_logits(ops: FusedOps, head: Linear, hidden: str) -> Rough | None:
+def quantized_logits(ops: FusedOps, head: Linear, hidden: str) -> QuantizedLogits | None:
     """None unless the head is quantized. `hidden` is [scored, width]."""
     table = head.weight
     if ops.plan.of(table) in FLOAT_TYPES:
         return None
     if ops.plan.as_stored:
-        return Rough(ops.linears(hidden, [head])[0], None, None)
+        return QuantizedLogits(ops.linears(hidden, [head])[0], None, None)
     rest = replace(head, weight=replace(table, load=lambda: centred(table.load())))
     centre = ops.graph.weight(f"{table.name}.centre", lambda: table.load().mean(0)[:, None])
-    (product,) = ops.linears(hidden, [rest])
-    estimates, factor = ops.by_row.get(product, (product, None))
-    return Rough(estimates, factor, ops.graph.op("MatMul", hidden, centre))
+    (matmul,) = ops.linears(hidden, [rest])
+    estimates, factor = ops.by_row.get(matmul, (matmul, None))
+    return QuantizedLogits(estimates, factor, ops.graph.op("MatMul", hidden, centre))
 
 
-def rank_head(ops: FusedOps, head: Linear, hidden: str, rough: Rough | None) -> Ranking:
+def rank_head(ops: FusedOps, head: Linear, hidden: str, rough: QuantizedLogits | None) -> Ranking:
     graph, count = ops.graph, min(CANDIDATES, head.weight.shape[0])
     if rough is None:
         (logits,) = ops.linears(hidden, [head])
@@ -116,5 +116,5 @@ def output_ranking(graph: Graph, found: Ranking, count: int | str, vocab_size: i
 
 def output_scores(ops: FusedOps, head: Linear, hidden: str) -> None:
     vocab_size = head.weight.shape[0]
-    found = rank_head(ops, head, hidden, rough_logits(ops, head, hidden))
+    found = rank_head(ops, head, hidden, quantized_logits(ops, head, hidden))
     output_ranking(ops.graph, found, min(CANDIDATES, vocab_size), vocab_size)

@@ -25,9 +25,9 @@ class OnnxOps:
 
     def linears(self, x: str, layers: Sequence[Linear]) -> list[str]:
         joined = join(layers)
-        return self.split(self.add_bias(self._product(x, joined), joined), layers)
+        return self.split(self.add_bias(self._matmul(x, joined), joined), layers)
 
-    def _product(self, x: str, layer: Linear) -> str:
+    def _matmul(self, x: str, layer: Linear) -> str:
         weight, graph = layer.weight, self.graph
         if weight in self.tables:
             return graph.op("MatMul", x, graph.op("Transpose", self.constant(weight)))

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from convert.emit.onnx.ops import OnnxOps
-from convert.emit.onnx.quantized_matmul import StoredBlocks, StoredChannels
+from convert.emit.onnx.quantized_matmul import StoredBlocks, StoredInt8
 from convert.emit.onnx.weight_file import WeightFile
 from convert.network.architecture import Linear, join
 from convert.network.blocks import Blocks, stack
 from convert.quantize.rounding import Rounding
-from convert.quantize.transforms import ROTATION
+from convert.quantize.transforms import HADAMARD
 
-Stored = StoredBlocks | StoredChannels
+Stored = StoredBlocks | StoredInt8
 Parts = list[tuple[Sequence[Linear], Stored]]  # each product, with the layers that it computes
 
 
@@ -19,7 +19,7 @@ def store_rounded(file: WeightFile, layers: Sequence[Linear], rounding: Rounding
     rounded = rounding.quantize(joined.weight.load())
     if isinstance(rounded, Blocks):
         return [(layers, StoredBlocks.write(file, joined.name, rounded))]
-    return [(layers, StoredChannels.write(file, joined.name, rounded))]
+    return [(layers, StoredInt8.write(file, joined.name, rounded))]
 
 
 def store_as_they_are(file: WeightFile, layers: Sequence[Linear]) -> Parts:
@@ -32,8 +32,8 @@ def store_as_they_are(file: WeightFile, layers: Sequence[Linear]) -> Parts:
 
 
 def rotate(ops: OnnxOps, x: str, rank: int, width: int) -> str:
-    """Mix each run of neighbours along the last axis, as `Conditioning` does."""
-    kept, size = [0] * (rank - 1), len(ROTATION)
-    matrix = ops.graph.weight("rotation", lambda: ROTATION)
+    """Mix each run of neighbours along the last axis, as `InputTransform` does."""
+    kept, size = [0] * (rank - 1), len(HADAMARD)
+    matrix = ops.graph.weight("rotation", lambda: HADAMARD)
     rotated = ops.graph.op("MatMul", ops.reshape(x, [*kept, width // size, size]), matrix)
     return ops.reshape(rotated, [*kept, width])

@@ -9,7 +9,7 @@ from torch import Tensor
 from convert.emit.onnx.graph import MICROSOFT, Graph
 from convert.emit.onnx.weight_file import WeightFile
 from convert.network.blocks import BLOCK_SIZES, Blocks, block_size
-from convert.quantize.int8 import Channels
+from convert.quantize.int8 import Int8Weights
 
 MIDDLE = 128  # the unsigned byte that stands for zero
 
@@ -34,10 +34,10 @@ class StoredBlocks(NamedTuple):
             keys, order, {"K": columns, "N": outputs, "bits": blocks.bits, "block_size": size}
         )
 
-    def product(self, graph: Graph, x: str) -> str:
+    def matmul(self, graph: Graph, x: str) -> str:
         if self.order is not None:  # the operator's own g_idx would force its slow path
             x = graph.op("Gather", x, graph.stored(self.order), axis=-1)
-        return _times_blocks(graph, x, *map(graph.stored, self.keys), **self.attributes)
+        return _matmul_nbits(graph, x, *map(graph.stored, self.keys), **self.attributes)
 
 
 class ByRow(NamedTuple):
@@ -47,7 +47,7 @@ class ByRow(NamedTuple):
     factors: str
 
 
-class StoredChannels(NamedTuple):
+class StoredInt8(NamedTuple):
     name: str
     codes: str  # [inputs, outputs]
     scales: Tensor
@@ -55,15 +55,15 @@ class StoredChannels(NamedTuple):
     outputs: int
 
     @classmethod
-    def write(cls, file: WeightFile, name: str, channels: Channels) -> "StoredChannels":
-        codes = file.put(f"{name}.int8.codes", channels.codes.T)
-        outputs, inputs = channels.codes.shape
-        return cls(name, codes, channels.scales, inputs, outputs)
+    def write(cls, file: WeightFile, name: str, weights: Int8Weights) -> "StoredInt8":
+        codes = file.put(f"{name}.int8.codes", weights.codes.T)
+        outputs, inputs = weights.codes.shape
+        return cls(name, codes, weights.scales, inputs, outputs)
 
     def stored_scales(self, graph: Graph) -> str:
         return graph.weight(f"{self.name}.int8.scales", lambda: self.scales)
 
-    def product_of_bytes(self, graph: Graph, x: str, *, is_large: bool) -> tuple[str, ByRow]:
+    def integer_matmul(self, graph: Graph, x: str, *, is_large: bool) -> tuple[str, ByRow]:
         """Each row of `x` is rounded with a scale of its own, so no row depends on another.
 
         Gives the product twice, whole and with its rows not yet scaled. A graph must use only one.
@@ -86,19 +86,19 @@ class StoredChannels(NamedTuple):
                 "MatMulIntegerToFloat", *factors, rows, columns, rounding[1], domain=MICROSOFT
             )
 
-        def product(rows: str) -> str:
+        def matmul(rows: str) -> str:
             # The operator copies scales one by one: slower than a pass over a small result.
             return times(rows, scales) if is_large else op("Mul", times(rows, one), scales)
 
-        return product(peaks), ByRow(product(one), peaks)
+        return matmul(peaks), ByRow(matmul(one), peaks)
 
-    def rough_product(self, graph: Graph, x: str) -> str:
+    def dynamic_matmul(self, graph: Graph, x: str) -> str:
         """For a draft: one operator, which rounds all rows with one scale."""
         inputs = x, graph.stored(self.codes), graph.literal(1, np.float32)
         y = graph.op("DynamicQuantizeMatMul", *inputs, domain=MICROSOFT)
         return graph.op("Mul", y, self.stored_scales(graph))
 
-    def product_as_blocks(self, graph: Graph, x: str) -> str:
+    def matmul_as_blocks(self, graph: Graph, x: str) -> str:
         """For CUDA, which has no product of bytes. Loading the graph rearranges the weights."""
         op, size = graph.op, block_size(self.inputs, BLOCK_SIZES[0])
         blocks = -(-self.inputs // size)
@@ -106,7 +106,7 @@ class StoredChannels(NamedTuple):
         codes = op("Pad", op("Transpose", codes), graph.literal([0, 0, 0, -self.inputs % size]))
         codes = op("BitwiseXor", codes, graph.literal(MIDDLE, np.uint8))
         scales = op("Unsqueeze", self.stored_scales(graph), graph.literal([1]))
-        return _times_blocks(
+        return _matmul_nbits(
             graph,
             x,
             op("Reshape", codes, graph.literal([self.outputs, blocks, size])),
@@ -118,7 +118,7 @@ class StoredChannels(NamedTuple):
         )
 
 
-def _times_blocks(graph: Graph, *inputs: str, **sizes: int) -> str:
+def _matmul_nbits(graph: Graph, *inputs: str, **sizes: int) -> str:
     return graph.op(
         "MatMulNBits", *inputs, domain=MICROSOFT, accuracy_level=_INT8_ARITHMETIC, **sizes
     )

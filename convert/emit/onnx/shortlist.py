@@ -9,20 +9,20 @@ import numpy as np
 from convert.emit.onnx.fused_ops import FusedOps
 from convert.emit.onnx.graph import MICROSOFT, Graph
 from convert.emit.onnx.lm_head import (
+    QuantizedLogits,
     Ranking,
-    Rough,
     in_order,
     logits_of_tokens,
     output_ranking,
+    quantized_logits,
     rank_head,
-    rough_logits,
     top_by_groups,
     top_candidates,
 )
-from convert.emit.onnx.quantized_matmul import MIDDLE, StoredChannels
+from convert.emit.onnx.quantized_matmul import MIDDLE, StoredInt8
 from convert.network.architecture import Linear
 from convert.quantize.bounded_head import bound_head
-from convert.quantize.plan import SCOUT
+from convert.quantize.plan import INT4_HEAD
 from convert.quantize.rounding import centred
 from runtime.core.scores import CANDIDATES, SHORTLIST
 
@@ -53,7 +53,7 @@ def output_scores_or_shortlist(ops: FusedOps, head: Linear, hidden: str) -> None
         ]
 
     def by_own_head() -> list[str]:
-        rough = (_draft_logits if ops.plan.is_draft else rough_logits)(ops, head, hidden)
+        rough = (_draft_logits if ops.plan.is_draft else quantized_logits)(ops, head, hidden)
         shortlist = partial(_from_rough, rough=rough) if rough else _from_bounds
         return graph.either(
             wanted,
@@ -61,13 +61,13 @@ def output_scores_or_shortlist(ops: FusedOps, head: Linear, hidden: str) -> None
             lambda: [*rank_head(ops, head, hidden, rough), *_no_shortlist(graph)],
         )
 
-    if head.name + SCOUT in ops.plan.roundings:
-        *scouted, is_settled = graph.either(
+    if head.name + INT4_HEAD in ops.plan.roundings:
+        *by_int4_head, is_settled = graph.either(
             graph.op("And", wanted, _is_few(graph, hidden)),
-            lambda: _from_scout(ops, head, hidden),
+            lambda: _from_int4_head(ops, head, hidden),
             lambda: [*_no_shortlist(graph), graph.literal([False], np.bool_)],
         )
-        ends = graph.either(is_settled, lambda: listed(Shortlist(*scouted)), by_own_head)
+        ends = graph.either(is_settled, lambda: listed(Shortlist(*by_int4_head)), by_own_head)
     else:
         ends = by_own_head()
     output_ranking(graph, Ranking(*ends[:4]), count, vocab_size)
@@ -81,39 +81,41 @@ def _is_few(graph: Graph, hidden: str) -> str:
     return graph.op("LessOrEqual", graph.op("Shape", hidden, end=1), graph.literal(_FEW_ROWS))
 
 
-def _draft_logits(ops: FusedOps, head: Linear, hidden: str) -> Rough | None:
+def _draft_logits(ops: FusedOps, head: Linear, hidden: str) -> QuantizedLogits | None:
     """By the draft's own 4-bit head, or by the model's 8-bit one where that is the quicker."""
     if _BOUNDED not in ops.storage.quantized:
-        return rough_logits(ops, head, hidden)
+        return quantized_logits(ops, head, hidden)
     graph, ((_, rows),) = ops.graph, ops.storage.quantized[_BOUNDED]
-    assert isinstance(rows, StoredChannels)
+    assert isinstance(rows, StoredInt8)
 
-    def by_nibbles() -> list[str]:
-        rough = rough_logits(ops, head, hidden)
+    def by_int4() -> list[str]:
+        rough = quantized_logits(ops, head, hidden)
         assert rough is not None
         return [rough.estimates]
 
-    def by_bytes() -> list[str]:
+    def by_int8() -> list[str]:
         x = graph.op("MatMul", hidden, graph.stored(f"{_BOUNDED}.mixing"))
-        return [ops.add_bias(rows.rough_product(graph, x), head)]
+        return [ops.add_bias(rows.dynamic_matmul(graph, x), head)]
 
-    (estimates,) = graph.either(_is_few(graph, hidden), by_nibbles, by_bytes)
-    return Rough(estimates, None, graph.op("MatMul", hidden, graph.stored(f"{_BOUNDED}.centre")))
+    (estimates,) = graph.either(_is_few(graph, hidden), by_int4, by_int8)
+    return QuantizedLogits(
+        estimates, None, graph.op("MatMul", hidden, graph.stored(f"{_BOUNDED}.centre"))
+    )
 
 
-def _from_rough(ops: FusedOps, head: Linear, hidden: str, rough: Rough) -> Shortlist:
+def _from_rough(ops: FusedOps, head: Linear, hidden: str, rough: QuantizedLogits) -> Shortlist:
     """The first tokens of a quantized head's own ranking."""
     found = _shortlist(ops, head, hidden, rough.estimates)
     return found._replace(ceiling=rough.logits(ops, found.ceiling))
 
 
-def _from_scout(ops: FusedOps, head: Linear, hidden: str) -> list[str]:
+def _from_int4_head(ops: FusedOps, head: Linear, hidden: str) -> list[str]:
     """From a 4-bit copy of an 8-bit head, and whether that leaves no doubt of the best."""
-    graph, op, scout = ops.graph, ops.graph.op, replace(head, name=head.name + SCOUT)
-    rough, rounding = rough_logits(ops, scout, hidden), ops.plan.roundings[scout.name]
+    graph, op, int4_head = ops.graph, ops.graph.op, replace(head, name=head.name + INT4_HEAD)
+    rough, rounding = quantized_logits(ops, int4_head, hidden), ops.plan.roundings[int4_head.name]
     assert rough is not None
     found = _shortlist(ops, head, hidden, rough.estimates, for_few=True)
-    key, table = f"{scout.name}.errors", head.weight
+    key, table = f"{int4_head.name}.errors", head.weight
     errors = graph.weight(key, lambda: _DEVIATIONS * rounding.errors(centred(table.load())))
     margin = op("ReduceL2", op("Mul", hidden, errors), graph.literal([-1]))
     found = found._replace(ceiling=ops.add(rough.logits(ops, found.ceiling), margin))
@@ -144,7 +146,7 @@ def _from_bounds(ops: FusedOps, head: Linear, hidden: str) -> Shortlist:
         op("MatMul", hidden, graph.weight(f"{_BOUNDED}.centre", lambda: bounded.centre[:, None])),
     )
 
-    rows = StoredChannels.write(graph.weights, _BOUNDED, bounded.rows)
+    rows = StoredInt8.write(graph.weights, _BOUNDED, bounded.rows)
     ops.storage.quantized[_BOUNDED] = [([head], rows)]
     slack = graph.weight(f"{_BOUNDED}.slack", lambda: bounded.slack)
     inputs = rounded, graph.stored(rows.codes), one, rows.stored_scales(graph), middle, "", slack

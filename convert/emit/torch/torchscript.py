@@ -26,7 +26,7 @@ from runtime.bundle.manifest import Embeddings, Precision
 from runtime.bundle.ports import standard_ports
 
 
-def _product(x: Tensor, weight: Tensor) -> Tensor:
+def _matmul(x: Tensor, weight: Tensor) -> Tensor:
     """`linear`, which for a few rows on the CPU is two or three times as fast in these forms."""
     rows = x.flatten(0, 1)
     if x.is_cuda or rows.size(0) > 16:
@@ -56,7 +56,7 @@ class _ModuleOps(TorchOps):
         self._on_load = on_load
         # Scripted, since a trace would record the device that it ran on.
         self._count_along = torch.jit.script(count_along)
-        self._product = torch.jit.script(_product)  # and one branch
+        self._matmul = torch.jit.script(_matmul)  # and one branch
 
     def constant(self, weight: Weight, precision: Precision = "fp32") -> Tensor:
         name = _buffer_name(weight)
@@ -79,7 +79,7 @@ class _ModuleOps(TorchOps):
             weight = self.constant(joined.weight, precision)
             bias = self.constant(joined.bias) if joined.bias else None
             if weight.dtype == torch.float32:
-                y = self._product(x, weight)
+                y = self._matmul(x, weight)
             else:
                 y = _cast(functional.linear(_cast(x, weight.dtype), weight), torch.float32)
             y = y if bias is None else y + bias

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from runtime.backends import batching
 from runtime.backends.embeddings import read_embeddings
 from runtime.backends.fast.batch import FastBatch
-from runtime.backends.fast.cpu_runner import HostRunner
-from runtime.backends.fast.kv_cache import Cache
+from runtime.backends.fast.cpu_runner import CpuRunner
+from runtime.backends.fast.kv_cache import KVCache
 from runtime.backends.fast.memory import HostMemory, Memory
 from runtime.backends.fast.runner import Runner
 from runtime.backends.sessions import Cpu, Optimize, Session, Value
@@ -51,17 +51,17 @@ class FastBackend:
         return [_OneCore(self, self._bundle, cores)] * cores
 
     def runner(self, graph: str = _STEP) -> Runner:
-        return HostRunner(self._sessions[graph], self.network.vocab_size)
+        return CpuRunner(self._sessions[graph], self.network.vocab_size)
 
     def encode(self, sources: Sequence[Sequence[int]]) -> Array:
         """The encoder's output, padded on the right."""
         return self._processor.download(self._encode(sources))
 
-    def cross_cache(self, sources: Sequence[Sequence[int]]) -> Cache:
+    def cross_cache(self, sources: Sequence[Sequence[int]]) -> KVCache:
         """The cross-attention keys and values of some sources, a row for each."""
         shape, session = self.network.cross_cache, self._sessions["decoder_init"]
         assert shape is not None
-        cache = Cache(self.memory, shape, len(sources), max(map(len, sources)))
+        cache = KVCache(self.memory, shape, len(sources), max(map(len, sources)))
         binding = self._processor.bind(session, {"encoder_hidden_states": self._encode(sources)})
         cache.bind(binding.bind_output, "cross", 0, len(sources))
         self._processor.run(session, binding)

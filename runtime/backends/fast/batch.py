@@ -8,10 +8,10 @@ from math import ceil, isfinite
 from typing import TYPE_CHECKING
 
 from runtime.backends import batching
-from runtime.backends.fast.kv_cache import Cache, cache_names, power_of_two
+from runtime.backends.fast.kv_cache import KVCache, cache_names, power_of_two
 from runtime.backends.fast.lookahead import Follow, Lookahead
 from runtime.backends.fast.memory import Move
-from runtime.backends.fast.runner import Feed, Runner, Window
+from runtime.backends.fast.runner import Feed, RowRange, Runner
 from runtime.backends.fast.slots import Slots
 from runtime.core.arrays import Array
 from runtime.core.request import Request
@@ -80,8 +80,8 @@ class FastBatch:
             row.exact = len(row.slots)
         return scores
 
-    def draft(self, asks: Asks, ahead: int, doubt: float) -> dict[Request, list[Scores]]:
-        return self._step(self._drafter, asks, ahead, doubt)
+    def draft(self, asks: Asks, ahead: int, margin: float) -> dict[Request, list[Scores]]:
+        return self._step(self._drafter, asks, ahead, margin)
 
     def release(self, request: Request) -> None:
         self._row_of.pop(request).released = True
@@ -112,18 +112,18 @@ class FastBatch:
         return found
 
     def _step(
-        self, runner: Runner, asks: Asks, ahead: int, doubt: float
+        self, runner: Runner, asks: Asks, ahead: int, margin: float
     ) -> dict[Request, list[Scores]]:
         self._close_gaps()
         row, follow = self._rows[0], None
         nodes = asks.get(row.request, ())
-        is_lone = len(self._rows) == len(nodes) == 1 and row.request.best_suffices
+        is_lone = len(self._rows) == len(nodes) == 1 and row.request.argmax_only
         if is_lone and runner is self._ran_last and (known := row.lookahead.take(nodes[0])):
             return {row.request: [known]}
         row.lookahead.forget()
         self._ran_last = runner
         if is_lone and ahead:
-            follow = row.lookahead.follow(nodes[0], ahead, doubt)
+            follow = row.lookahead.follow(nodes[0], ahead, margin)
         scores = self._compute(runner, asks, follow)
         answers = {request: [scores[node] for node in nodes] for request, nodes in asks.items()}
         if follow is not None:
@@ -146,8 +146,8 @@ class FastBatch:
     def _allocate(self) -> None:
         memory, cross_shape = self._backend.memory, self._backend.network.cross_cache
         slots = _USUAL_SLOTS if self._runner.keeps_capacity else _FIRST_SLOTS
-        self._own = Cache(memory, self._backend.self_shape, 1, slots)
-        self._cross = Cache(memory, cross_shape, 1, _SOURCE_ROUNDING) if cross_shape else None
+        self._own = KVCache(memory, self._backend.self_shape, 1, slots)
+        self._cross = KVCache(memory, cross_shape, 1, _SOURCE_ROUNDING) if cross_shape else None
 
     def _likely_slots(self, request: Request) -> int:
         """Growing copies the cache, and an output is seldom twice as long as its input."""
@@ -158,7 +158,7 @@ class FastBatch:
             return power_of_two(slots)
         return -(-slots // _FIRST_SLOTS) * _FIRST_SLOTS
 
-    def _add_sources(self, cross: Cache, sources: list[list[int]]) -> None:
+    def _add_sources(self, cross: KVCache, sources: list[list[int]]) -> None:
         if self._own.rows == 1 and not self._runner.keeps_capacity:
             self._cross = self._backend.cross_cache(sources)  # alone, it need not be copied
             return
@@ -227,11 +227,11 @@ class FastBatch:
             start, request = len(row.slots), row.request
             row.slots.append(nodes)
             feeds.append(
-                Feed(row.slots, start, nodes, places, len(request.source), request.best_suffices)
+                Feed(row.slots, start, nodes, places, len(request.source), request.argmax_only)
             )
         first, end = rows[0].slots, len(rows[0].slots)
         if follow is not None and len(chunks[0]) == 1 and first.is_chain():
             feeds = [feeds[0]._replace(follow=follow)]
-        window = Window(self._own, self._cross, run.start, len(run), len(run) == len(self._rows))
+        window = RowRange(self._own, self._cross, run.start, len(run), len(run) == len(self._rows))
         found = runner.run(feeds, window)  # it scores one token even if none is asked
         return dict(zip(scored + first.nodes[end:], found, strict=False))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime.backends.fast.runner import Feed, Window, step_inputs, step_outputs
+from runtime.backends.fast.runner import Feed, RowRange, step_inputs, step_outputs
 from runtime.backends.sessions import Session
 from runtime.core.arrays import Array
 from runtime.core.scores import SHORTLIST, HostTable, Scores, split_scores
@@ -22,7 +22,7 @@ _SECONDS_AHEAD = 0.02  # for which a stream, or a new call, may be kept waiting
 Outputs = dict[str, tuple[tuple[int, ...], type]]
 
 
-class HostRunner:
+class CpuRunner:
     keeps_capacity = False
 
     def __init__(self, session: Session, vocab_size: int) -> None:
@@ -38,10 +38,10 @@ class HostRunner:
     def padded(self, width: int) -> int:
         return width
 
-    def run(self, feeds: Sequence[Feed], window: Window) -> list[Scores]:
+    def run(self, feeds: Sequence[Feed], window: RowRange) -> list[Scores]:
         self._debt = max(0, self._debt - 1 - len(feeds) // _ROWS_PER_SAVING)
         # A miss runs a row's tokens again, so a prompt is not worth the risk.
-        suits = all(feed.best_suffices and len(feed.scored) == len(feed.nodes) for feed in feeds)
+        suits = all(feed.argmax_only and len(feed.scored) == len(feed.nodes) for feed in feeds)
         if suits and self._can_shortlist and self._debt <= 2 * _COST_OF_A_MISS:
             return self._shortlists(feeds, window)
         return self._scores(feeds, window)
@@ -49,11 +49,11 @@ class HostRunner:
     def forget(self) -> None:
         self._blocks, self._bindings = None, {}
 
-    def _scores(self, feeds: Sequence[Feed], window: Window) -> list[Scores]:
+    def _scores(self, feeds: Sequence[Feed], window: RowRange) -> list[Scores]:
         ids, values, log_sum_exps, logits = self._run(feeds, window, shortlist=False)[:4]
         return split_scores(ids, values, log_sum_exps, HostTable(logits))
 
-    def _shortlists(self, feeds: Sequence[Feed], window: Window) -> list[Scores]:
+    def _shortlists(self, feeds: Sequence[Feed], window: RowRange) -> list[Scores]:
         """Only the tokens that are proven to be the best. A row that needs more runs again."""
         ids, values, ceilings = outputs = self._run(feeds, window, shortlist=True)[4:]
         rows = list(enumerate(feeds))
@@ -73,7 +73,7 @@ class HostRunner:
         return found
 
     def _run_ahead(
-        self, feed: Feed, window: Window, outputs: list[Array]
+        self, feed: Feed, window: RowRange, outputs: list[Array]
     ) -> tuple[list[Feed], list[Array]]:
         """Go on from a run of one token, with as little as can be done between runs."""
         binding, (ids, values, ceiling), follow = self._bound_to(window), outputs, feed.follow
@@ -95,12 +95,12 @@ class HostRunner:
         fed = [feed._replace(start=node.position, nodes=[node]) for node in nodes]
         return [feed, *fed], [np.concatenate(copies) for copies in kept]
 
-    def _after_a_miss(self, feed: Feed, window: Window, row: int) -> list[Scores]:
+    def _after_a_miss(self, feed: Feed, window: RowRange, row: int) -> list[Scores]:
         self._debt += _COST_OF_A_MISS
         alone = window._replace(first_row=window.first_row + row, rows=1, is_whole_batch=False)
         return self._scores([feed], alone)
 
-    def _run(self, feeds: Sequence[Feed], window: Window, shortlist: bool) -> list[Array]:
+    def _run(self, feeds: Sequence[Feed], window: RowRange, shortlist: bool) -> list[Array]:
         width = max(len(feed.nodes) for feed in feeds)
         slots = -(-max(len(feed.slots) for feed in feeds) // _SLOT_ROUNDING) * _SLOT_ROUNDING
         inputs = step_inputs(feeds, window, width, slots)
@@ -126,7 +126,7 @@ class HostRunner:
             outputs["shortlist_ceiling"] = ((listed, 1), np.float32)
         return outputs
 
-    def _bound_to(self, window: Window) -> "_Binding":
+    def _bound_to(self, window: RowRange) -> "_Binding":
         if self._blocks != window.blocks:
             self._blocks, self._bindings = window.blocks, {}
         place = (window.first_row, window.rows)

@@ -19,7 +19,7 @@ def power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-class Cache:
+class KVCache:
     def __init__(self, memory: Memory, shape: CacheShape, rows: int, slots: int) -> None:
         self._memory = memory
         self.layers = shape.layers
@@ -48,7 +48,7 @@ class Cache:
         self._memory.copy(self.block, new, kept)
         self.block = new
 
-    def copy(self, moves: Sequence[Move], source: "Cache | None" = None) -> None:
+    def copy(self, moves: Sequence[Move], source: "KVCache | None" = None) -> None:
         self._memory.copy((source or self).block, self.block, moves)
 
     def bind(self, bind: Any, prefix: str, first_row: int, rows: int) -> None:

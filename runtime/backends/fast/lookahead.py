@@ -35,14 +35,14 @@ class Lookahead:
         if self.scores:
             self._credit, self.scores = -_PAUSE, {}
 
-    def follow(self, start: Node, steps: int, doubt: float) -> Follow:
-        """For at most `steps` after `start`, while the best token leads by `doubt`."""
+    def follow(self, start: Node, steps: int, margin: float) -> Follow:
+        """For at most `steps` after `start`, while the best token leads by `margin`."""
         request = self._request
         # An output's last token is never read.
         last = min(start.position + min(steps, self._credit), request.max_length - 2)
 
         def following(node: Node, token: int, lead: float) -> Node | None:
-            if node.position >= last or token in self._ends or lead < doubt:
+            if node.position >= last or token in self._ends or lead < margin:
                 return None
             return request.tree.child(node, token)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from runtime.backends.fast.kv_cache import Cache
+from runtime.backends.fast.kv_cache import KVCache
 from runtime.backends.fast.lookahead import Follow
 from runtime.backends.fast.slots import HIDDEN, Slots
 from runtime.core.arrays import Array
@@ -21,15 +21,15 @@ class Feed(NamedTuple):
     nodes: Sequence[Node]
     scored: Sequence[int]  # which of them need scores
     source_length: int
-    best_suffices: bool
+    argmax_only: bool
     follow: Follow | None = None  # lets a runner add more slots, and give their scores too
 
 
-class Window(NamedTuple):
+class RowRange(NamedTuple):
     """The rows that a run reads and writes."""
 
-    own: Cache
-    cross: Cache | None
+    own: KVCache
+    cross: KVCache | None
     first_row: int
     rows: int
     is_whole_batch: bool
@@ -47,7 +47,9 @@ class Window(NamedTuple):
             self.cross.bind(binding.bind_input, "cross", self.first_row, self.rows)
 
 
-def step_inputs(feeds: Sequence[Feed], window: Window, width: int, slots: int) -> dict[str, Array]:
+def step_inputs(
+    feeds: Sequence[Feed], window: RowRange, width: int, slots: int
+) -> dict[str, Array]:
     """The graph's inputs, padded to the window's rows, `width` tokens and `slots` slots."""
     padding = [0] * width
     idle = window.rows - len(feeds)
@@ -97,7 +99,7 @@ class Runner(Protocol):
     def padded(self, width: int) -> int:
         """How many slots a run may write in each row, to add `width` tokens."""
 
-    def run(self, feeds: Sequence[Feed], window: Window) -> list[Scores]: ...
+    def run(self, feeds: Sequence[Feed], window: RowRange) -> list[Scores]: ...
 
     def forget(self) -> None:
         """Let go of the caches."""

@@ -4,7 +4,7 @@ from typing import cast
 
 from runtime.backends.fast.backend import _STEP, FastBackend
 from runtime.backends.fast.cuda.memory import DeviceMemory
-from runtime.backends.fast.cuda.runner import Captures, CapturingRunner
+from runtime.backends.fast.cuda.runner import Captures, CudaRunner
 from runtime.backends.fast.memory import Memory
 from runtime.backends.fast.runner import Runner
 from runtime.backends.sessions import Gpu
@@ -34,9 +34,7 @@ class GpuBackend(FastBackend):
         warn(f"Decoding without CUDA graphs, which is slower. With them: {reason}")
 
     def runner(self, graph: str = _STEP) -> Runner:
-        return CapturingRunner(
-            self.captures, cast(DeviceMemory, self.memory), self.network.vocab_size
-        )
+        return CudaRunner(self.captures, cast(DeviceMemory, self.memory), self.network.vocab_size)
 
     def _prepare(self) -> Memory:
         return DeviceMemory(self._bundle, cast(Gpu, self._processor))

@@ -13,7 +13,7 @@ import numpy as np
 
 from runtime.backends.fast.cuda.memory import DeviceMemory
 from runtime.backends.fast.kv_cache import power_of_two
-from runtime.backends.fast.runner import Feed, Window, step_inputs, step_outputs
+from runtime.backends.fast.runner import Feed, RowRange, step_inputs, step_outputs
 from runtime.backends.sessions import Session, Value, ort
 from runtime.core.arrays import Array
 from runtime.core.errors import brief, warn
@@ -44,7 +44,7 @@ class _Bucket(NamedTuple):
     graph_id: int
 
 
-class CapturingRunner:
+class CudaRunner:
     keeps_capacity = True
 
     def __init__(self, captures: Captures, memory: DeviceMemory, vocab_size: int) -> None:
@@ -57,7 +57,7 @@ class CapturingRunner:
     def padded(self, width: int) -> int:
         return power_of_two(width)
 
-    def run(self, feeds: Sequence[Feed], window: Window) -> list[Scores]:
+    def run(self, feeds: Sequence[Feed], window: RowRange) -> list[Scores]:
         width = max(len(feed.nodes) for feed in feeds)
         shape = (power_of_two(window.rows), self.padded(width))
         # Padding rows are written to as well, so they must belong to no request.
@@ -90,7 +90,7 @@ class CapturingRunner:
                     self._captures.session.release_captured_graph(bucket.graph_id)
         self._buckets, self._blocks = {}, (None, None)
 
-    def _new_bucket(self, inputs: dict[str, Array], window: Window, graph_id: int) -> _Bucket:
+    def _new_bucket(self, inputs: dict[str, Array], window: RowRange, graph_id: int) -> _Bucket:
         gpu = self._memory.gpu
         buffers = {
             name: gpu.allocate(array.shape, array.dtype.type) for name, array in inputs.items()

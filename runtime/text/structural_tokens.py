@@ -12,16 +12,16 @@ _QUESTION = {"role": "user", "content": "Hello"}
 _REPLY = {"role": "assistant", "content": _ANSWER}
 
 
-class Framing:
+class StructuralTokens:
     def __init__(self, spec: TokenizerSpec, codec: Codec) -> None:
         self._spec = spec
         self._codec = codec
         added = codec.added
         self._roles = {role: added[x] for role, x in spec.special_tokens.items() if x in added}
         self.unknown_id = self._roles.get("unk_token")
-        frames = (spec.source_frame, spec.target_frame)
+        templates = (spec.source_template, spec.target_template)
         self._starts_and_ends = {
-            *(token for frame in frames for token in (*frame.before, *frame.after)),
+            *(token for specials in templates for token in (*specials.before, *specials.after)),
             *map(self._roles.get, ("bos_token", "eos_token")),
             *(spec.languages.ids.values() if spec.languages else ()),
             added.get(_END_OF_TEXT),

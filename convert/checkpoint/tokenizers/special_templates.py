@@ -5,8 +5,8 @@ import sys
 from typing import Any
 
 from convert.checkpoint.tokenizers.probes import vocabulary_ids
-from runtime.text.spec import Frame, Languages
-from runtime.text.tokenizer import find_frame
+from runtime.text.spec import Languages, SpecialTemplate
+from runtime.text.tokenizer import find_special_template
 
 # What these classes added in version 4. Without a tokenizer.json, version 5 adds nothing.
 _VERSION_4_FRAMES = {
@@ -17,7 +17,7 @@ _VERSION_4_FRAMES = {
 }
 
 
-def frame_as_version_4(
+def special_template_as_version_4(
     tokenizer: Any, class_name: str, settings: dict[str, Any], has_json: bool
 ) -> None:
     family = class_name.partition("Tokenizer")[0]
@@ -26,31 +26,33 @@ def frame_as_version_4(
         wanted = wanted | settings
     if not wanted:
         return
-    frame = frame_of(tokenizer)
-    now = {"add_bos_token": bool(frame.before), "add_eos_token": bool(frame.after)}
+    specials = special_template_of(tokenizer)
+    now = {"add_bos_token": bool(specials.before), "add_eos_token": bool(specials.after)}
     if any(wanted.get(name, value) != value for name, value in now.items()):
         for name, value in now.items():
             setattr(tokenizer, name, wanted.get(name, value))
 
 
-def frame_of(tokenizer: Any, argument: str = "text") -> Frame:
-    def encode(text: str, framed: bool) -> list[int]:
-        return list(tokenizer(**{argument: text}, add_special_tokens=framed)["input_ids"])
+def special_template_of(tokenizer: Any, argument: str = "text") -> SpecialTemplate:
+    def encode(text: str, with_specials: bool) -> list[int]:
+        return list(tokenizer(**{argument: text}, add_special_tokens=with_specials)["input_ids"])
 
     # The vocabulary may have no Latin letters, and no unknown token for them either.
     first_run = next(iter(vocabulary_ids(tokenizer)), [])
-    return find_frame(encode, tokenizer.decode(first_run) or "a b")
+    return find_special_template(encode, tokenizer.decode(first_run) or "a b")
 
 
-def target_frame_of(tokenizer: Any, languages: Languages | None) -> Frame:
+def target_template_of(tokenizer: Any, languages: Languages | None) -> SpecialTemplate:
     if languages is not None and languages.target_goes != "source_tag":
         tokenizer = copy.copy(tokenizer)  # a target can be framed only once it has a language
         tokenizer.tgt_lang = languages.default_target or next(iter(languages.ids))
-    frame = frame_of(tokenizer, "text_target")
+    specials = special_template_of(tokenizer, "text_target")
     if languages is not None and languages.target_goes == "start_token":
         # mBART's labels end in the language, which training then moves to the start.
-        return Frame(after=[token for token in frame.after if token not in languages.ids.values()])
-    return frame
+        return SpecialTemplate(
+            after=[token for token in specials.after if token not in languages.ids.values()]
+        )
+    return specials
 
 
 def languages_of(tokenizer: Any) -> Languages | None:
