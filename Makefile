@@ -27,6 +27,7 @@ test-slow: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 parity: setup
@@ -34,6 +35,7 @@ parity: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.compare $(if $(CORPUS),--corpus "$(CORPUS)") $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.ablation $(if $(CORPUS),--corpus "$(CORPUS)"))
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.features $(if $(CORPUS),--corpus "$(CORPUS)"))
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.conversion)
 

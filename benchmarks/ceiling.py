@@ -14,7 +14,7 @@ from benchmarks.processes import bundle
 from benchmarks.rows import Row
 from convert.emit.onnx.graph import MICROSOFT, Graph
 from convert.emit.onnx.weight_file import WeightFile
-from runtime.backends.sessions import Cpu
+from runtime.backends.device import Cpu
 from runtime.bundle.folder import Bundle
 from runtime.text.tokenizer import Tokenizer
 
@@ -49,12 +49,12 @@ class Machine:
 def least_seconds(
     machine: Machine, row: Row, precision: str, inputs: list[str], outputs: list[str]
 ) -> float:
-    """Reading is bound by arithmetic; steps by that or by memory, whichever is slower."""
+    """Prefill is bound by arithmetic; steps by that or by memory, whichever is slower."""
     exact = Bundle.open(bundle(row.model))
     manifest = exact.manifest
     assert manifest.embeddings is not None
     tokenizer = Tokenizer(manifest.tokenizer, exact.file)
-    read = sum(len(tokenizer.encode(text)) for text in inputs)
+    read = sum(len(tokenizer.encode(text)) for text in inputs)  # a chat's history counts once
     steps = sum(len(tokenizer.encode(text, as_target=True)) for text in outputs)
     rows = steps * (manifest.generation | row.options).get("num_beams", 1)
 
@@ -69,7 +69,7 @@ def least_seconds(
 
 
 def _weights(exact: Bundle, *graphs: str) -> int:
-    """In the layers' products."""
+    """In the layers' matmuls."""
     total = 0
     for name in graphs:
         graph = onnx.load(exact.graph("cpu", name), load_external_data=False).graph

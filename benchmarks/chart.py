@@ -22,7 +22,7 @@ def draw(figures: Sequence[Mapping[str, Any]], path: Path) -> None:
     ]
     figure = Figure(figsize=(7.5, 1.2 + 0.3 * len(figures)), layout="constrained")
     axes = figure.subplots()
-    axes.barh(labels, ceilings, color="#e4e4e4", label="if only the matrix products took time")
+    axes.barh(labels, ceilings, color="#e4e4e4", label="if only the matmuls took time")
     for place, entry in enumerate(figures):
         axes.barh(place, entry["ratio"], color=_COLOURS[entry["precision"]])
         axes.text(0.05, place, f"{entry['ratio']:.2f}x", color="white", va="center")

@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ import sacrebleu
 
 from benchmarks.ceiling import Machine, least_seconds
 from benchmarks.chart import draw
-from benchmarks.engines import ENGINES, Options, Setup
-from benchmarks.processes import LOG, Worker
-from benchmarks.rows import OWN_CORPUS, ROWS, Row, read_corpus
+from benchmarks.engines import ENGINES, Setup
+from benchmarks.processes import LOG, Worker, checked_out
+from benchmarks.rows import OWN_CORPUS, ROWS, Row, Work, read_corpus
 from runtime.backends.resources import default_threads
 
+_OURS = ("tercet", "commit")
 _OUTCLASSED = 2.0  # a contestant this much slower than the best peer is timed only once
 
 
@@ -70,8 +71,7 @@ def contestants(row: Row, precision: str, threads: int) -> Iterator[tuple[str, S
 
 def race(
     entries: Sequence[tuple[str, Setup]],
-    calls: list[list[str]],
-    options: Options,
+    work: Work,
     rounds: int,
     expected: list[str] | None,
 ) -> tuple[list[Result], list[str]]:
@@ -80,24 +80,24 @@ def race(
     for label, setup in entries:
         try:
             worker = Worker(setup)
-            worker.run([calls[-1][:32]], options)  # loads it, and warms it up
+            worker.run(work._replace(calls=[work.calls[-1][:32]]))  # loads it, and warms it up
         except (RuntimeError, OSError, subprocess.CalledProcessError):
-            if setup.engine == "tercet":
+            if setup.engine in _OURS:
                 raise
             print(f"{label} does not run this row; see {LOG}", file=sys.stderr)
             continue
         workers[label], results[label] = worker, Result(label, setup.engine)
     for _ in range(rounds):
         for label, worker in workers.items():
-            seconds, outputs[label] = worker.run(calls, options)
+            seconds, outputs[label] = worker.run(work)
             results[label].seconds.append(seconds)
-        best = min((x.median for x in results.values() if x.engine != "tercet"), default=1e9)
-        for label in [x for x in workers if results[x].engine != "tercet"]:
+        best = min((x.median for x in results.values() if x.engine not in _OURS), default=1e9)
+        for label in [x for x in workers if results[x].engine not in _OURS]:
             if results[label].median > _OUTCLASSED * best:
                 results[label].peak_mb = workers.pop(label).close()
     for label, worker in workers.items():
         results[label].peak_mb = worker.close()
-    expected = outputs.get("eager", expected) or _eager_outputs(entries[0][1], calls, options)
+    expected = outputs.get("eager", expected) or _eager_outputs(entries[0][1], work)
     for label, result in results.items():
         result.identical = sum(
             a.strip() == b.strip() for a, b in zip(outputs[label], expected, strict=True)
@@ -106,9 +106,9 @@ def race(
     return list(results.values()), expected
 
 
-def _eager_outputs(like: Setup, calls: list[list[str]], options: Options) -> list[str]:
+def _eager_outputs(like: Setup, work: Work) -> list[str]:
     worker = Worker(Setup("eager", like.model, "fp32", "", like.threads, like.device))
-    _, outputs = worker.run(calls, options)
+    _, outputs = worker.run(work)
     worker.close()
     return outputs
 
@@ -124,7 +124,9 @@ def show(title: str, results: Sequence[Result], count: int) -> float | None:
             f"{x.peak_mb:>6.0f} MB  {x.identical} of {count}, chrF {x.chrf:.0f}",
             flush=True,
         )
-    peers = [x for x in results if x.engine != "tercet"]
+    for x in (x for x in results if x.engine == "commit"):
+        print(f"  Tercet is {x.median / ours:.2f}x as fast as {x.label}.")
+    peers = [x for x in results if x.engine not in _OURS]
     if not peers:
         return None
     fastest = min(peers, key=lambda x: x.median)
@@ -139,29 +141,34 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=[row.name for row in ROWS])
     parser.add_argument("--precisions", nargs="+", default=["fp32", "int8", "int4"])
     parser.add_argument("--engines", nargs="+", choices=list(ENGINES), default=list(ENGINES))
+    parser.add_argument("--commit", help="also time this revision of Tercet")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="also write the figures here")
     parser.add_argument("--chart", type=Path, help="also draw the ratios, as SVG or PNG")
     arguments = parser.parse_args()
     lines, threads = read_corpus(arguments.corpus, arguments.skip), default_threads()
+    code = arguments.commit and checked_out(arguments.commit)
     machine = Machine.measure(threads)
     print(machine)
     figures: list[dict[str, Any]] = []
     drifted = []
     for row in (row for row in ROWS if row.name in (arguments.rows or [row.name])):
         inputs, expected = row.inputs(lines), None
-        calls = [inputs] if row.bulk else [[text] for text in inputs]
         for precision in (x for x in row.precisions if x in arguments.precisions):
             entries = [
                 x
                 for x in contestants(row, precision, threads)
                 if x[1].engine in ("tercet", *arguments.engines)
             ]
-            results, expected = race(entries, calls, row.options, arguments.rounds, expected)
+            if len(set(inputs)) < len(inputs):  # a short corpus repeats, which no peer gains from
+                entries = [(x, replace(own, without=("prefix_cache",))) for x, own in entries]
+            if code:
+                entries.append((code.name, replace(entries[0][1], engine="commit", code=str(code))))
+            results, expected = race(entries, row.work(lines), arguments.rounds, expected)
             ratio = show(f"{row.name}, {precision}, {threads} threads", results, len(inputs))
             least = least_seconds(machine, row, precision, inputs, expected)
             print(
-                f"  The products alone need {least:.2f} s, {least / results[0].median:.0%} of that."
+                f"  The matmuls alone need {least:.2f} s, {least / results[0].median:.0%} of that."
             )
             figures.append(
                 {

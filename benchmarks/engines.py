@@ -1,5 +1,6 @@
 """Each engine behind one call: texts in, texts out. Peers run this in their own environments."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,12 +21,14 @@ class Setup:
     threads: int
     device: str = "cpu"
     settings: Options = field(default_factory=dict)
+    code: str = ""  # the folder that holds another commit of Tercet, for the engine "commit"
+    without: tuple[str, ...] = ()  # the optimisations that Tercet switches off
 
 
 def export_command(setup: Setup) -> list[str]:
     """The engine's own way to convert the model, as arguments for `python -m`."""
     model, folder, precision = setup.model, setup.folder, setup.precision
-    if setup.engine == "tercet":
+    if setup.engine in ("tercet", "commit"):
         flags = [f"--{name}={value}" for name, value in setup.settings.items()]
         command = ["convert", "auto", model, "-o", folder, "--precision", precision, *flags]
     elif setup.engine == "optimum":
@@ -44,12 +47,41 @@ def export_command(setup: Setup) -> list[str]:
     return command
 
 
+class Tercet:
+    def __init__(self, setup: Setup) -> None:
+        from runtime.bundle.folder import Bundle
+        from runtime.core.optimizations import Optimizations
+        from runtime.loading import load_unverified
+
+        switches = Optimizations(**dict.fromkeys(setup.without, False))
+        bundle = Bundle.open(setup.folder)
+        self._model = load_unverified(bundle, setup.device, setup.threads, None, switches)
+
+    def __call__(self, texts: list[str], options: Options) -> list[str]:
+        # As the peers decode, so that texts can be compared.
+        return list(self._model.generate(texts, skip_special_tokens=True, **options))
+
+    def forget(self) -> None:
+        """Empty the prefix cache, which would otherwise hold the last round's inputs."""
+        self._model.scheduler.backend.expire(0)
+
+
 def tercet(setup: Setup) -> Generate:
+    return Tercet(setup)
+
+
+def commit(setup: Setup) -> Generate:
+    """Another commit of Tercet."""
+    sys.path.insert(0, setup.code)
     import runtime
 
+    assert Path(runtime.__file__).is_relative_to(setup.code)
+    if (Path(setup.code) / "runtime/core/optimizations.py").exists():
+        return Tercet(setup)
     model = runtime.load(setup.folder, setup.device, setup.threads)
-    # As the peers decode, so that texts can be compared.
-    return lambda texts, options: model.generate(texts, skip_special_tokens=True, **options)
+    # Version 0.1.0 always skips special tokens, and has no option for it.
+    skipping = {} if runtime.__version__ == "0.1.0" else {"skip_special_tokens": True}
+    return lambda texts, options: model.generate(texts, **skipping, **options)
 
 
 def eager(setup: Setup) -> Generate:
@@ -156,7 +188,9 @@ def genai(setup: Setup) -> Generate:
     return lambda texts, options: [complete(text, options) for text in texts]
 
 
-ENGINES = {load.__name__: load for load in (tercet, eager, optimum, openvino, ctranslate2, genai)}
+ENGINES = {
+    load.__name__: load for load in (tercet, commit, eager, optimum, openvino, ctranslate2, genai)
+}
 
 
 def _through_generate(setup: Setup, model: Any, torch_threads: int | None = None) -> Generate:

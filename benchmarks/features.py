@@ -19,7 +19,6 @@ import psutil
 import runtime
 from benchmarks.processes import MODELS, bundle, measured
 from benchmarks.rows import (
-    BART,
     FLAN_T5_BASE,
     GPT2,
     OWN_CORPUS,
@@ -28,23 +27,30 @@ from benchmarks.rows import (
     TRANSLATE,
     read_corpus,
 )
+from runtime.bundle.folder import Bundle
+from runtime.core.optimizations import Optimizations
+from runtime.loading import load_unverified
 
 Lines = list[str]
 
-_FILTERS: dict[str, dict[str, Any]] = {
+_PROCESSORS: dict[str, dict[str, Any]] = {
     "top-k sampling": {"do_sample": True},
     "top-p sampling over all tokens": {"do_sample": True, "top_k": 0, "top_p": 0.9},
     "plain sampling over all tokens": {"do_sample": True, "top_k": 0},
     "penalty and n-gram blocking": {"repetition_penalty": 1.3, "no_repeat_ngram_size": 3},
     "stop strings": {"stop_strings": ["never said"]},
 }
-_BEAM_FILTERS = {"no_repeat_ngram_size": 3, "repetition_penalty": 1.3, "renormalize_logits": True}
+_BEAM_PROCESSORS = {
+    "no_repeat_ngram_size": 3,
+    "repetition_penalty": 1.3,
+    "renormalize_logits": True,
+}
 
 
-def undrafted(model: str, precision: str = "fp32") -> runtime.Model:
-    loaded = runtime.load(bundle(model, precision), "cpu")
-    cast(Any, loaded.scheduler.backend).drafts = False
-    return loaded
+def loaded(model: str, precision: str = "fp32", speculates: bool = False) -> runtime.Model:
+    """With no prefix cache, since these calls repeat their inputs."""
+    switches = Optimizations(draft_model=speculates, prompt_lookup=speculates, prefix_cache=False)
+    return load_unverified(Bundle.open(bundle(model, precision)), "cpu", optimizations=switches)
 
 
 def medians(calls: dict[str, Callable[[], object]], rounds: int = 3) -> dict[str, float]:
@@ -62,21 +68,21 @@ def exactly(tokens: int) -> dict[str, Any]:
     return {"min_new_tokens": tokens, "max_new_tokens": tokens}
 
 
-def filters(lines: Lines) -> None:
+def processors(lines: Lines) -> None:
     from benchmarks.random_models import save_random
 
     large = str(save_random("mt5-small", MODELS / "random/random-mt5-small"))
     for name, source, steps in (("t5-small", T5_SMALL, 48), ("250,000 tokens", large, 12)):
-        model, text = undrafted(source), TRANSLATE.format(lines[0])
+        model, text = loaded(source), TRANSLATE.format(lines[0])
         run = partial(model.generate, text, **exactly(steps))
         calls: dict[str, Callable[[], object]] = {
             "greedy": partial(model.search, text, **exactly(steps)),
             "greedy, text only": run,
             "4 beams": partial(run, num_beams=4),
         }
-        calls |= {label: partial(run, **options) for label, options in _FILTERS.items()}
+        calls |= {label: partial(run, **options) for label, options in _PROCESSORS.items()}
         calls["streaming"] = partial(lambda m, n: list(m.stream(text, **exactly(n))), model, steps)  # noqa: B023
-        calls["4 beams with three filters"] = partial(run, num_beams=4, **_BEAM_FILTERS)
+        calls["4 beams with three processors"] = partial(run, num_beams=4, **_BEAM_PROCESSORS)
         times = medians(calls)
         for label, seconds in times.items():
             base = times["4 beams" if "beams" in label else "greedy"]
@@ -84,7 +90,7 @@ def filters(lines: Lines) -> None:
 
 
 def growth(lines: Lines) -> None:
-    model, text = undrafted(T5_SMALL), TRANSLATE.format(lines[0])
+    model, text = loaded(T5_SMALL), TRANSLATE.format(lines[0])
     for beams in (1, 8):
         runs = {
             str(n): partial(model.generate, text, num_beams=beams, **exactly(n)) for n in (64, 512)
@@ -115,14 +121,13 @@ def quantized(lines: Lines) -> None:
         return [model.generate(text, **exactly(32)) for text in texts]
 
     models = {
-        precision: undrafted(FLAN_T5_BASE, precision)
-        for precision in ("fp32", "fp16", "int8", "int4")
+        precision: loaded(FLAN_T5_BASE, precision) for precision in ("fp32", "fp16", "int8", "int4")
     }
     times = medians(
         {precision: partial(one_at_a_time, model) for precision, model in models.items()}
     )
     print(
-        "flan-t5-base against undrafted fp32:",
+        "flan-t5-base against fp32, with no speculation:",
         *(f"{name} {times['fp32'] / t:.2f}x;" for name, t in times.items()),
     )
     many = [TRANSLATE.format(line) for line in islice(cycle(lines), 16)]
@@ -130,20 +135,6 @@ def quantized(lines: Lines) -> None:
         {name: partial(models[name].generate, many, **exactly(16)) for name in ("int8", "int4")}, 1
     )
     print(f"flan-t5-base, 16 in one call: int8 is {times['int4'] / times['int8']:.1f}x int4")
-
-
-def drafting(lines: Lines) -> None:
-    """Against plain steps, where a quantized copy guesses and where the input does."""
-    sentences = [TRANSLATE.format(line) for line in lines[:6]]
-    articles = [" ".join(lines[at : at + 8]) for at in (0, 20)]
-
-    def one_at_a_time(model: runtime.Model, texts: Lines) -> list[str]:
-        return [model.generate(text, num_beams=1, max_new_tokens=128) for text in texts]
-
-    for source, texts in ((T5_SMALL, sentences), (BART, articles)):
-        models = {"plain": undrafted(source), "drafted": runtime.load(bundle(source), "cpu")}
-        times = medians({name: partial(one_at_a_time, x, texts) for name, x in models.items()})
-        print(f"{source}, greedy: drafting is {times['plain'] / times['drafted']:.2f}x as fast")
 
 
 def ensembles(lines: Lines) -> None:
@@ -161,7 +152,7 @@ def ensembles(lines: Lines) -> None:
         ("mean", (T5_SMALL, FLAN_T5_BASE)),
         ("union", (SMOL, GPT2)),
     ):
-        members = [undrafted(source) for source in sources]
+        members = [loaded(source) for source in sources]
         models = {
             "first": members[0],
             "second": members[1],
@@ -184,7 +175,7 @@ def threads(lines: Lines) -> None:
             return "".join(model.stream(text, max_new_tokens=most))
         return model.generate(text, do_sample=index % 8 == 2, seed=index, max_new_tokens=most)
 
-    plain, shared, calls = undrafted(T5_SMALL), runtime.load(bundle(T5_SMALL), "cpu"), range(96)
+    plain, shared, calls = loaded(T5_SMALL), loaded(T5_SMALL, speculates=True), range(96)
     with ThreadPoolExecutor(16) as pool:
         times = medians(
             {
@@ -193,7 +184,7 @@ def threads(lines: Lines) -> None:
             },
             rounds=1,
         )
-    print(f"16 threads: {times['alone'] / times['together']:.2f}x the throughput of one, undrafted")
+    print(f"16 threads: {times['alone'] / times['together']:.2f}x the throughput of one")
 
 
 def memory(lines: Lines) -> None:
@@ -252,7 +243,7 @@ def start(lines: Lines) -> None:
 def main() -> None:
     parts = {
         part.__name__: part
-        for part in (start, memory, filters, growth, drafting, quantized, ensembles, threads, jobs)
+        for part in (start, memory, processors, growth, quantized, ensembles, threads, jobs)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--corpus", type=Path, default=OWN_CORPUS, help="one sentence on each line")

@@ -11,7 +11,7 @@ import sacrebleu
 import runtime
 from benchmarks.engines import Options, Setup
 from benchmarks.processes import MODELS, Worker, bundle
-from benchmarks.rows import FLAN_T5_BASE, OWN_CORPUS, SMOL, T5_SMALL, TRANSLATE, read_corpus
+from benchmarks.rows import FLAN_T5_BASE, OWN_CORPUS, SMOL, T5_SMALL, TRANSLATE, Work, read_corpus
 from convert.checkpoint.opening import open_checkpoint
 from runtime.backends.resources import default_threads
 
@@ -21,7 +21,7 @@ _LINES_PER_PASSAGE = 10
 
 def outputs_of(engine: str, model: str, precision: str, calls: list[list[str]]) -> list[str]:
     worker = Worker(Setup(engine, model, precision, "", default_threads()))
-    outputs = worker.run(calls, _OPTIONS)[1]
+    outputs = worker.run(Work(calls, _OPTIONS))[1]
     worker.close()
     return outputs
 

@@ -10,7 +10,7 @@ from benchmarks.compare import race, show
 from benchmarks.engines import Setup
 from benchmarks.processes import MODELS, bundle
 from benchmarks.random_models import save_random
-from benchmarks.rows import FLAN_T5_BASE, OWN_CORPUS, SMOL, T5_SMALL, TRANSLATE, read_corpus
+from benchmarks.rows import FLAN_T5_BASE, OWN_CORPUS, SMOL, T5_SMALL, TRANSLATE, Work, read_corpus
 from runtime.core.errors import CudaUnavailableError
 
 _FORMATS = {"tercet": {}, "tercet TorchScript": {"format": "torchscript"}}
@@ -40,7 +40,7 @@ def check(model: str, with_ctranslate2: bool) -> bool:
     for peer in ["eager"] + ["ctranslate2"] * with_ctranslate2:
         entries.append((peer, Setup(peer, model, "fp16", "", 1, "cuda")))
     calls = [[TRANSLATE.format(line)] for line in read_corpus(OWN_CORPUS)[:8]]
-    results, _ = race(entries, calls, _OPTIONS, rounds=3, expected=None)
+    results, _ = race(entries, Work(calls, _OPTIONS), rounds=3, expected=None)
     show(
         f"{Path(model).name} on CUDA, 8 inputs of 40 new tokens; peers in fp16", results, len(calls)
     )

@@ -1,5 +1,6 @@
 """Engines' environments, converted models and worker processes."""
 
+import io
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import time
 import tomllib
+import zipfile
 from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
@@ -14,7 +16,8 @@ from typing import Any
 
 import psutil
 
-from benchmarks.engines import Options, Setup, export_command
+from benchmarks.engines import Setup, export_command
+from benchmarks.rows import Work
 
 ROOT = Path(__file__).parent.parent
 MODELS = ROOT / "models/bench"
@@ -25,7 +28,7 @@ _ENVIRONMENT = os.environ | {"CI": "true", "ORT_DISABLE_TELEMETRY": "1"}  # no p
 
 def python_for(engine: str) -> Path:
     """A peer's interpreter, installed on first use from its dependency group."""
-    if engine in ("tercet", "eager"):
+    if engine in ("tercet", "commit", "eager"):
         return Path(sys.executable)
     folder = ROOT / ".peers" / engine
     python = folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
@@ -44,6 +47,18 @@ def python_for(engine: str) -> Path:
     return python
 
 
+def checked_out(revision: str) -> Path:
+    """A folder with the two packages as they are at a revision of this repository."""
+    command = ["git", "rev-parse", "--verify", "--short", f"{revision}^{{commit}}"]
+    commit = subprocess.check_output(command, cwd=ROOT, text=True).strip()
+    folder = ROOT / ".peers" / f"tercet-{commit}"
+    if not folder.exists():
+        command = ["git", "archive", "--format=zip", commit, "convert", "runtime"]
+        with zipfile.ZipFile(io.BytesIO(subprocess.check_output(command, cwd=ROOT))) as archive:
+            archive.extractall(folder)
+    return folder
+
+
 def converted(setup: Setup) -> Setup:
     """The setup with its model's folder, which is made if need be and kept until deleted."""
     if setup.engine == "eager":
@@ -53,7 +68,7 @@ def converted(setup: Setup) -> Setup:
         parts.append(setup.precision)
     if setup.engine == "tercet":
         parts += setup.settings.values()
-    folder = MODELS / setup.engine / "-".join(parts)
+    folder = MODELS / (Path(setup.code).name or setup.engine) / "-".join(parts)
     setup = replace(setup, folder=str(folder))
     stamp = folder.with_name(f"{folder.name}.done")
     if not stamp.exists():
@@ -62,7 +77,14 @@ def converted(setup: Setup) -> Setup:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with LOG.open("ab") as log:
             command = [str(python_for(setup.engine)), "-m", *export_command(setup)]
-            subprocess.run(command, check=True, cwd=ROOT, env=_ENVIRONMENT, stdout=log, stderr=log)
+            subprocess.run(
+                command,
+                check=True,
+                cwd=setup.code or ROOT,
+                env=_ENVIRONMENT,
+                stdout=log,
+                stderr=log,
+            )
         stamp.touch()
     return setup
 
@@ -90,8 +112,8 @@ class Worker:
                 text=True,
             )
 
-    def run(self, calls: list[list[str]], options: Options) -> tuple[float, list[str]]:
-        print(json.dumps([calls, options]), file=self._process.stdin, flush=True)
+    def run(self, work: Work) -> tuple[float, list[str]]:
+        print(json.dumps(work), file=self._process.stdin, flush=True)
         if not (answer := self._process.stdout.readline()):
             raise RuntimeError(f"the engine stopped; see {LOG}")
         seconds, outputs = json.loads(answer)

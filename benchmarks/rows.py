@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 OWN_CORPUS = Path(__file__).with_name("corpus.txt")
 TRANSLATE = "translate English to German: {}"
@@ -13,6 +13,14 @@ FLAN_T5_BASE = "google/flan-t5-base"
 BART = "facebook/bart-large-cnn"
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_SYSTEM_SENTENCES = 30
+
+
+class Work(NamedTuple):
+    calls: list[list[str]]
+    options: dict[str, Any]
+    chat: bool = False
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,7 @@ class Row:
     template: str = "{}"
     lines_per_input: int = 1
     bulk: bool = False  # all inputs in one call; otherwise one at a time
+    chat: bool = False  # each input is a user's turn, and follows the answers so far
     precisions: tuple[str, ...] = ("fp32", "int8")
 
     @property
@@ -33,10 +42,21 @@ class Row:
     def inputs(self, lines: list[str]) -> list[str]:
         pool = cycle(lines)
         texts = (" ".join(islice(pool, self.lines_per_input)) for _ in range(self.count))
-        return [self.template.format(text) for text in texts]
+        if not self.chat:
+            return [self.template.format(text) for text in texts]
+        # SmolLM2's chat template, written out, so that every engine gets the same text.
+        system = "<|im_start|>system\n" + " ".join(islice(pool, _SYSTEM_SENTENCES))
+        turn = "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+        first, *rest = map(turn.format, texts)
+        return [system + first, *rest]
+
+    def work(self, lines: list[str]) -> Work:
+        inputs = self.inputs(lines)
+        return Work([inputs] if self.bulk else [[text] for text in inputs], self.options, self.chat)
 
 
 _SENTENCE = {"max_new_tokens": 128}
+_ANSWER = {"max_new_tokens": 32, "min_new_tokens": 32}
 _ALL = ("fp32", "int8", "int4")
 
 ROWS = (
@@ -47,6 +67,7 @@ ROWS = (
     Row("t5-small-bulk", T5_SMALL, 384, _SENTENCE, TRANSLATE, bulk=True),
     Row("smollm2-decoding", SMOL, 4, {"max_new_tokens": 64, "min_new_tokens": 64}, precisions=_ALL),
     Row("smollm2-prompts", SMOL, 4, {"max_new_tokens": 1}, lines_per_input=20, precisions=_ALL),
+    Row("smollm2-chat", SMOL, 6, _ANSWER, chat=True, precisions=_ALL),
 )
 
 

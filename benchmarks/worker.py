@@ -5,19 +5,32 @@ import os
 import sys
 from time import perf_counter
 
-from benchmarks.engines import ENGINES, Setup
+from benchmarks.engines import ENGINES, Generate, Setup, Tercet
+from benchmarks.rows import Work
 
 
 def main() -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever the engines print
     setup = Setup(**json.loads(sys.argv[1]))
-    generate = ENGINES[setup.engine](setup)
+    engine = ENGINES[setup.engine](setup)
     for line in sys.stdin:
-        calls, options = json.loads(line)
+        work = Work(*json.loads(line))
+        if isinstance(engine, Tercet):
+            engine.forget()
         start = perf_counter()
-        outputs = [text for texts in calls for text in generate(texts, options)]
+        outputs = _run(engine, work)
         print(json.dumps([perf_counter() - start, outputs]), file=answers, flush=True)
+
+
+def _run(generate: Generate, work: Work) -> list[str]:
+    if not work.chat:
+        return [text for texts in work.calls for text in generate(texts, work.options)]
+    history, answers = "", []
+    for (turn,) in work.calls:
+        answers += generate([history + turn], work.options)
+        history += turn + answers[-1]
+    return answers
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from functools import partial
 from numbers import Real
 
 from runtime.core.errors import OptionError, suggestion
+from runtime.core.optimizations import ALL
 from runtime.core.options import as_list
 from runtime.ensemble import shared, union
 from runtime.ensemble.backend import EnsembleBackend, Method
@@ -60,7 +61,7 @@ class Ensemble(Model):
             )
         self.method = method
         combine = _method(method, joined, steps, learning_rate)
-        super().__init__(EnsembleBackend(joined, combine), EnsembleProcessor(joined, method))
+        super().__init__(EnsembleBackend(joined, combine), EnsembleProcessor(joined, method), ALL)
 
 
 def _shares(weights: Sequence[float] | None, count: int) -> list[float]:

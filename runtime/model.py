@@ -1,12 +1,12 @@
 """A loaded model: the interface that apps call."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import aclosing
-from functools import partial
+from contextlib import aclosing, closing
 from typing import Any, Self
 
 from runtime.bundle.folder import Bundle
 from runtime.core.errors import InputError, OptionError, TercetError
+from runtime.core.optimizations import Optimizations
 from runtime.core.options import unwrap
 from runtime.core.request import Request
 from runtime.core.step import Backend
@@ -14,7 +14,7 @@ from runtime.decoding.beam import BeamSearch
 from runtime.decoding.greedy import GreedySearch
 from runtime.decoding.scoring import TargetScoring
 from runtime.decoding.search import Hypothesis, Search
-from runtime.inputs.forms import Input, listed, options_per_input
+from runtime.inputs.forms import Input, listed, naming_input, options_per_input
 from runtime.inputs.processor import BundleProcessor, InputProcessor
 from runtime.reports import report_cut_outputs, report_truncation, report_unknown_text
 from runtime.scheduler import calls
@@ -29,10 +29,12 @@ class Model:
     input and returns one result, or takes a list and returns a list in the same order.
     """
 
-    def __init__(self, backend: Backend, processor: InputProcessor) -> None:
+    def __init__(
+        self, backend: Backend, processor: InputProcessor, optimizations: Optimizations
+    ) -> None:
         self.device = backend.device
         self.processor = processor
-        self.scheduler = Scheduler(backend)
+        self.scheduler = Scheduler(backend, optimizations)
 
     @property
     def languages(self) -> list[str]:
@@ -98,7 +100,7 @@ class Model:
         if len(items) != len(wanted):
             raise InputError(f"There are {len(items)} inputs but {len(wanted)} targets.")
         requests = self.processor.scoring_requests(items, wanted, options)
-        jobs = [Job(request, partial(TargetScoring, target=ids)) for request, ids in requests]
+        jobs = [Job(request, TargetScoring) for request in self._fitting(requests)]
         _report_inputs(jobs)
         results = calls.run(self.scheduler, jobs)
         return results[0] if alone else results
@@ -109,7 +111,8 @@ class Model:
         _report_inputs([job])
 
         def pieces() -> Iterator[str]:
-            yield from calls.stream(self.scheduler, job, self.processor.tokenizer)
+            with closing(calls.events(self.scheduler, job, self.processor.tokenizer)) as events:
+                yield from (event.text for event in events if event.text)
             report_cut_outputs([job.request], [job.future.result()])
 
         return pieces()
@@ -121,10 +124,11 @@ class Model:
         job = await asyncio.to_thread(self._stream_job, text, options)
         _report_inputs([job])
         async with aclosing(
-            calls.stream_async(self.scheduler, job, self.processor.tokenizer)
-        ) as pieces:
-            async for piece in pieces:
-                yield piece
+            calls.events_async(self.scheduler, job, self.processor.tokenizer)
+        ) as events:
+            async for event in events:
+                if event.text:
+                    yield event.text
         report_cut_outputs([job.request], [job.future.result()])
 
     def close(self) -> None:
@@ -141,7 +145,13 @@ class Model:
         requests = self.processor.requests(items, options)
         for request in requests:
             request.is_scored = scored
-        return [Job(request, self._begin) for request in requests]
+        return [Job(request, self._begin) for request in self._fitting(requests)]
+
+    def _fitting(self, requests: Sequence[Request]) -> Sequence[Request]:
+        for index, request in enumerate(requests):
+            with naming_input(index, len(requests)):
+                self.scheduler.check_fits(request)
+        return requests
 
     def _begin(self, request: Request) -> Search:
         strategy = BeamSearch if request.options.num_beams > 1 else GreedySearch
@@ -163,8 +173,14 @@ class Model:
 class BundleModel(Model):
     processor: BundleProcessor
 
-    def __init__(self, bundle: Bundle, backend: Backend, processor: BundleProcessor) -> None:
-        super().__init__(backend, processor)
+    def __init__(
+        self,
+        bundle: Bundle,
+        backend: Backend,
+        processor: BundleProcessor,
+        optimizations: Optimizations,
+    ) -> None:
+        super().__init__(backend, processor, optimizations)
         self.bundle = bundle
 
 

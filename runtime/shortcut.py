@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,8 @@ def generate(
     *,
     device: str = "auto",
     threads: int | None = None,
+    cache_bytes: int | None = None,
+    prefix_cache: bool = True,
     **options: Any,
 ) -> Any:
     """`load(bundle).generate(inputs, **options)`, keeping the last few models loaded.
@@ -75,17 +78,20 @@ def generate(
     """
     recent = _by_process.setdefault(os.getpid(), _Recent())
 
+    how = repr((device, threads, cache_bytes, prefix_cache))
+
     def loaded(path: Path) -> Model:
-        return recent.get(
-            (path, device, threads), _stamp(path), lambda: load(path, device, threads)
+        opening = partial(
+            load, path, device, threads, cache_bytes=cache_bytes, prefix_cache=prefix_cache
         )
+        return recent.get((path, how), _stamp(path), opening)
 
     if not isinstance(bundle, list | tuple):
         return loaded(_folder(bundle)).generate(inputs, **options)
     paths = tuple(map(_folder, bundle))
     settings = {name: options.pop(name) for name in _ENSEMBLE_OPTIONS if name in options}
     ensemble = recent.get(
-        (paths, device, threads, repr(settings)),
+        (paths, how, repr(settings)),
         tuple(map(_stamp, paths)),
         lambda: Ensemble([loaded(path) for path in paths], **settings),
     )

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from convert.pipeline import convert
 from convert.quantize import choose
 from convert.settings import Settings
-from runtime.speculative.draft_length import DraftLength
+from runtime.speculative.adaptive_length import AdaptiveLength
 from tests.support import models
 from tests.support.hub import OfflineHub
 from tests.support.subject import Subject
@@ -55,11 +55,11 @@ def tiny(tmp_path_factory):
 def speculating(monkeypatch):
     """Propose tokens at random depths. On a tiny model, timings would soon turn that off."""
     rng = random.Random(0)
-    monkeypatch.setattr(DraftLength, "steps", lambda _: rng.choice([0, 1, 4, 9]))
+    monkeypatch.setattr(AdaptiveLength, "draft_steps", lambda _: rng.choice([0, 1, 4, 9]))
     monkeypatch.setattr(
-        DraftLength, "copied_steps", lambda *most: min(rng.choice([0, 3]), most[-1])
+        AdaptiveLength, "lookup_steps", lambda *most: min(rng.choice([0, 3]), most[-1])
     )
-    monkeypatch.setattr(DraftLength, "record_guesses", lambda *_: None)
+    monkeypatch.setattr(AdaptiveLength, "record", lambda *_: None)
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 import urllib.error
 import urllib.request
 import weakref
@@ -30,6 +29,7 @@ from runtime.core import limits
 from runtime.loading import load_unverified
 from tests.support.emulated_gpu import EmulatedGpu, load_on
 from tests.support.files import copy_of
+from tests.support.spies import wait_until
 
 pytestmark = pytest.mark.usefixtures("speculating")
 
@@ -55,13 +55,6 @@ def assert_same(found, expected):
         assert one == (
             pytest.approx(other, abs=1e-3) if other and isinstance(other[0], float) else other
         )
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def is_idle(model):
@@ -267,7 +260,7 @@ def test_closing_or_dropping_a_model_releases_it(tiny, close):
 def test_the_cache_behind_generate_is_bounded_and_notices_a_new_bundle(tiny, tmp_path, monkeypatch):
     first, second = tiny("t5-v1.1"), tiny("t5-v1.1", seed=1)
     loads = []
-    monkeypatch.setattr(shortcut, "load", lambda *x: loads.append(x[0]) or runtime.load(*x))
+    monkeypatch.setattr(shortcut, "load", lambda *x, **_: loads.append(x[0]) or runtime.load(*x))
     bundle = copy_of(first.bundle, tmp_path)
     for _ in range(2):
         assert runtime.generate(bundle, "a", max_new_tokens=6) == first.model.generate(
@@ -289,7 +282,7 @@ def test_loading_one_model_does_not_hold_up_the_others(tiny, tmp_path, monkeypat
     expected = runtime.generate(loaded, "a", max_new_tokens=3)
     loads, may_finish = [], threading.Event()
 
-    def slow_load(*arguments):
+    def slow_load(*arguments, **_):
         loads.append(arguments)
         assert may_finish.wait(60)
         return runtime.load(*arguments)

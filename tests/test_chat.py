@@ -9,8 +9,8 @@ import runtime
 from convert.errors import ParityError
 from convert.parity.conversations import CONVERSATIONS
 from runtime.core import limits
+from runtime.inputs import chat as chat_prompt
 from runtime.text.chat import messages as chat_messages
-from runtime.text.chat import prompt as chat_prompt
 from runtime.text.chat.template import render
 from tests.support import eager, models, tokenizers
 from tests.support.subject import Subject

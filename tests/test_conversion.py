@@ -233,4 +233,4 @@ def test_inspect_describes_a_bundle(tiny):
         True,
         "usable",
     )
-    assert "passed 9 checks" in tercet("inspect", subject.bundle).out
+    assert "passed 10 checks" in tercet("inspect", subject.bundle).out

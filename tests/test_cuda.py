@@ -193,7 +193,7 @@ def test_a_device_that_computes_wrongly_is_refused(tiny, tmp_path):
         load_on(EmulatedGpu(), bundle)
 
 
-def test_running_out_of_device_memory_leaves_the_model_usable(emulated):
+def test_out_of_device_memory_a_batch_shrinks_and_only_a_lone_request_fails(emulated):
     class Small(EmulatedGpu):
         def call(self, session, **inputs):
             if np.prod(inputs.get("shape", 0)) > 100_000:
@@ -201,8 +201,9 @@ def test_running_out_of_device_memory_leaves_the_model_usable(emulated):
             return super().call(session, **inputs)
 
     subject, model, _ = emulated("t5", Small())
+    subject.assert_matches([subject.ids(5, seed) for seed in range(64)], model, max_new_tokens=4)
     with pytest.raises(runtime.DeviceError, match="ran out of memory"):
-        model.generate([subject.ids(5)] * 64, max_new_tokens=4)
+        model.generate(subject.ids(2000), max_new_tokens=4)
     subject.assert_matches([subject.ids(5)], model, max_new_tokens=4)
 
 

@@ -118,7 +118,7 @@ def test_sampling_filters_leave_transformers_distribution(tiny, seed):
     filters, sampler = LogitsProcessors(request), Sampler(request)
     for step, (raw, filtered) in enumerate(zip(output.logits, output.scores, strict=True)):
         history = (*request.prompt, *tokens[:step])
-        (choices,) = filters.choices(rank(raw.numpy()), [history], sampler.count)
+        (choices,) = filters.choices(rank(raw.numpy()), [history], sampler.count, [()])
         kept, values = sampler.narrow(choices)
         found = np.zeros(raw.shape[1])
         found[kept] = torch.tensor(values).softmax(0)

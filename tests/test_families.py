@@ -10,7 +10,7 @@ from convert.errors import CheckpointError, UnsupportedError
 from convert.families import FAMILY_OF
 from convert.pipeline import convert
 from convert.quantize import choose
-from runtime.backends.fast.batch import _PROMPT_CHUNK
+from runtime.backends.batching import TOKENS_PER_PASS
 from tests.support import eager, models, tokenizers
 from tests.support.files import edit_json
 from tests.support.subject import Subject
@@ -78,7 +78,7 @@ def test_tiny_models_have_the_speed_paths_of_real_ones(tiny, kind):
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
 def test_a_prompt_longer_than_one_chunk(build, kind):
     subject = Subject.converted(*build(kind, max_position_embeddings=4096))
-    inputs = [subject.ids(2 * _PROMPT_CHUNK + 5), subject.ids(2)]
+    inputs = [subject.ids(2 * TOKENS_PER_PASS + 5), subject.ids(2)]
     subject.assert_matches(inputs, max_new_tokens=8, num_beams=2)
 
 

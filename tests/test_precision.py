@@ -25,7 +25,7 @@ from convert.quantize.plan import Plan
 from convert.quantize.rounding import Rounding
 from convert.quantize.transforms import InputTransform
 from convert.settings import Settings
-from runtime.backends.sessions import Cpu
+from runtime.backends.device import Cpu
 from tests.support import eager
 from tests.support.files import tercet
 from tests.support.subject import Subject
@@ -235,7 +235,7 @@ def test_4_bit_errors_cancel_on_inputs_that_were_not_seen(inputs):
     seen, unseen = (mixes @ directions + noise).split(300)
     plain = Rounding.choices("int4", weight, seen)[0]
     before, after = (
-        (own.product(unseen, weight) - unseen @ weight.T).square().mean()
+        (own.matmul(unseen, weight) - unseen @ weight.T).square().mean()
         for own in (plain, plain.with_error_compensation(seen))
     )
     assert after < 0.6 * before
@@ -321,7 +321,7 @@ def test_an_impossible_combination_names_what_can(tmp_path, settings, named):
 @pytest.mark.real
 def test_flan_t5_base_with_one_activation_scale_per_tensor_fails_the_gate(monkeypatch, tmp_path):
     def per_tensor(ops, x, layers):
-        def product(layer):
+        def matmul(layer):
             weight = layer.weight.load().T
             scales = weight.abs().amax(0) / 63  # 7 bits, so that no CPU saturates
             codes = ops.graph.weight(
@@ -330,7 +330,7 @@ def test_flan_t5_base_with_one_activation_scale_per_tensor_fails_the_gate(monkey
             scale = ops.graph.weight(f"{layer.name}.scales", lambda: scales)
             return ops.graph.op("DynamicQuantizeMatMul", x, codes, scale, domain=MICROSOFT)
 
-        return [product(layer) for layer in layers]
+        return [matmul(layer) for layer in layers]
 
     without_measuring(monkeypatch)
     monkeypatch.setattr(FusedOps, "linears", per_tensor)

@@ -13,9 +13,9 @@ from convert.emit.onnx.lm_head import top_by_groups
 from convert.emit.onnx.weight_file import WeightFile
 from convert.quantize.bounded_head import bound_head
 from convert.quantize.rounding import fit_int4_head
-from runtime.backends.fast import cpu_runner as host_runner
-from runtime.backends.fast.cpu_runner import CpuRunner, _Binding
-from runtime.backends.sessions import Cpu
+from runtime.backends.device import Cpu
+from runtime.backends.fast import cpu_runner
+from runtime.backends.fast.cpu_runner import CpuRunner
 from tests.support import eager
 from tests.test_decoding import draw_filters, likely_tokens
 
@@ -32,8 +32,8 @@ def runs(monkeypatch):
     """For each run of the exact model: whether it was shortlisted, and its outputs."""
     seen, run = [], CpuRunner._run
 
-    def recording(runner, feeds, window, shortlist):
-        outputs = run(runner, feeds, window, shortlist)
+    def recording(runner, feeds, rows, shortlist, is_only_pass):
+        outputs = run(runner, feeds, rows, shortlist, is_only_pass)
         if len(outputs) > 4:
             seen.append((shortlist, [output.copy() for output in outputs]))
         return outputs
@@ -105,14 +105,14 @@ def test_a_row_that_needs_other_tokens_gets_them_and_shortlists_pause(subject, r
 def test_a_shortlist_that_proves_nothing_is_not_believed(subject, monkeypatch):
     run = CpuRunner._run
 
-    def spoiled(runner, feeds, window, shortlist):
-        outputs = run(runner, feeds, window, shortlist)
+    def spoiled(runner, feeds, rows, shortlist, is_only_pass):
+        outputs = run(runner, feeds, rows, shortlist, is_only_pass)
         if shortlist:
             outputs[4][:], outputs[6][:] = 5, np.inf
         return outputs
 
     monkeypatch.setattr(CpuRunner, "_run", spoiled)
-    monkeypatch.setattr(host_runner, "_COST_OF_A_MISS", 0)
+    monkeypatch.setattr(cpu_runner, "_COST_OF_A_MISS", 0)
     inputs = [subject.ids(4, seed) for seed in range(3)]
     expected = [eager_tokens(subject, ids, max_new_tokens=12) for ids in inputs]
     assert unscored_tokens(subject, inputs, max_new_tokens=12) == expected
@@ -161,23 +161,3 @@ def test_the_best_of_the_best_groups_are_the_best_of_all(tmp_path, vocab_size):
     values, ids = Cpu(1).open(tmp_path / "top.onnx").run(None, {"x": x})
     np.testing.assert_equal(ids, np.argsort(-x)[:, :33])
     np.testing.assert_equal(values, np.take_along_axis(x, ids, 1))
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_running_ahead_changes_no_bit(tiny, monkeypatch, seed):
-    """Whatever filters make of its bets, and whichever of its steps must run again."""
-    rng, kind = random.Random(seed), ["t5-v1.1", "qwen2"][seed % 2]
-    subject = tiny(kind, precision="int8", min_agreement=0.5)
-    vars(subject).pop("model", None)
-    ids, ahead, advance = subject.ids(6, seed), [], _Binding.advance
-    monkeypatch.setattr(_Binding, "advance", lambda *rest: ahead.append(1) or advance(*rest))
-    monkeypatch.setattr(host_runner, "_SECONDS_AHEAD", 1e9)
-    options = {"max_new_tokens": 70, "min_new_tokens": 70}
-    if seed >= 2:
-        options |= {"suppress_tokens": rng.sample(range(subject.eager.config.vocab_size), 30)}
-    if seed >= 4:
-        options |= {"no_repeat_ngram_size": 1}
-    (scored,) = subject.model.search(ids, **options)
-    assert not ahead
-    assert unscored_tokens(subject, [ids], **options) == [scored.token_ids]
-    assert 0 < len(ahead) < 70

@@ -7,6 +7,7 @@ from pathlib import Path
 from convert.checkpoint.source import Checkpoint
 from convert.emit.emitted import Emitted
 from convert.emit.onnx.fast_layout import cache_shapes, write_fast
+from convert.emit.onnx.staged_encoder import stage_count
 from convert.emit.onnx.standard_layout import write_standard
 from convert.network.architecture import Architecture
 from convert.quantize.plan import Plan
@@ -28,6 +29,7 @@ def write_graphs(
         from convert.emit.onnx.traced import write_traced
 
         return write_traced(checkpoint, folder, count)
+    network = network_of(architecture)
     if settings.format == "torchscript":
         from convert.emit.torch.torchscript import write_torchscript
 
@@ -36,7 +38,9 @@ def write_graphs(
         emitted = write_standard(architecture, folder, count)
     else:
         emitted = write_fast(architecture, plan, folder, count)
-    return emitted, network_of(architecture)
+        if architecture.encoder is not None:
+            network.encoder_stages = stage_count(architecture.encoder)
+    return emitted, network
 
 
 def network_of(architecture: Architecture) -> Network:
@@ -50,6 +54,9 @@ def network_of(architecture: Architecture) -> Network:
         self_cache=self_cache,
         cross_cache=cross_cache,
         sliding_window=max(filter(None, windows), default=None),
+        attention_heads=max(
+            layer.self_attention.heads for stack in architecture.stacks for layer in stack.layers
+        ),
     )
 
 

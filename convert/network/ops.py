@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from convert.network.architecture import Activation, Attention, Linear, Norm, Weight
 
-Tensor = Any  # a value's name in an ONNX graph, or a torch tensor
+Tensor = Any  # a value in an ONNX graph, or a torch tensor
 
 
 class Ops(Protocol):
@@ -15,7 +15,7 @@ class Ops(Protocol):
         """The rows of a table."""
 
     def linears(self, x: Tensor, layers: Sequence[Linear]) -> list[Tensor]:
-        """Several layers on one input, which may be computed as one product."""
+        """Several layers on one input, which may be computed as one matmul."""
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         """Over the last axis."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from convert.network.architecture import Architecture, Attention, FeedForward, Norm, Stack
 from convert.network.biases import Biases, distances_between, padding_bias
@@ -10,6 +9,7 @@ from convert.network.ops import Ops, Tensor
 
 # (layer, attention, query, key, value) -> attended. The layouts differ in how this caches.
 SelfAttend = Callable[[int, Attention, Tensor, Tensor, Tensor], Tensor]
+Rotation = tuple[Tensor, Tensor]  # the cosines and sines of rotary embeddings
 
 
 @dataclass(frozen=True)
@@ -21,17 +21,31 @@ class Source:
 
 
 def encode(ops: Ops, stack: Stack, ids: Tensor, mask: Tensor) -> Tensor:
-    positions = ops.indices(ids, 1)
-    distances = distances_between(ops, positions, positions)
-    biases = Biases(ops, distances, causal=False, padding=padding_bias(ops, mask, ids))
-    if stack.positions is not None and stack.positions.padding_id is not None:
-        positions = ops.add(ops.running_sum(ops.differs(ids, stack.positions.padding_id)), -1)
+    positions, biases = encoder_context(ops, stack, ids, mask, lambda x: x)
 
     def attend(_: int, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        key, value = (by_head(ops, part, attention) for part in (key, value))
-        return ops.attend(query, key, value, biases.of(attention), attention)
+        return attend_to_all(ops, biases.of(attention), attention, query, key, value)
 
     return run_stack(ops, stack, ids, positions, attend, None)
+
+
+def encoder_context(
+    ops: Ops, stack: Stack, ids: Tensor, mask: Tensor, in_chunk: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Biases]:
+    """The positions of a chunk's tokens, and the biases with which they attend to all tokens."""
+    positions = ops.indices(ids, 1)
+    distances = distances_between(ops, in_chunk(positions), positions)
+    biases = Biases(ops, distances, causal=False, padding=padding_bias(ops, mask, in_chunk(ids)))
+    if stack.positions is not None and stack.positions.padding_id is not None:
+        positions = ops.add(ops.running_sum(ops.differs(ids, stack.positions.padding_id)), -1)
+    return in_chunk(positions), biases
+
+
+def attend_to_all(
+    ops: Ops, bias: Tensor, attention: Attention, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    key, value = (by_head(ops, part, attention) for part in (key, value))
+    return ops.attend(query, key, value, bias, attention)
 
 
 def cross_cache(ops: Ops, architecture: Architecture, encoded: Tensor) -> list[Tensor]:
@@ -52,22 +66,56 @@ def run_stack(
     select: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """`select` picks the tokens whose output is wanted, as soon as the others are of no use."""
-
-    def residual(x: Tensor, norm: Norm, block: Callable[[Tensor], Tensor]) -> Tensor:
-        if stack.norm_first:
-            return ops.add(x, block(ops.norm(x, norm)))
-        return ops.norm(ops.add(x, block(x)), norm)
-
-    x = _embed(ops, stack, ids, positions)
-    rotation = _rotation(ops, stack, positions)
+    x, rotation = embed(ops, stack, ids, positions), rotation_at(ops, stack, positions)
     for index, layer in enumerate(stack.layers):
-        own, cross = layer.self_attention, layer.cross_attention
-        x = residual(x, own.norm, partial(_self_attention, ops, own, rotation, attend, index))
-        if cross is not None and source is not None:
-            x = residual(x, cross.norm, partial(_cross_attention, ops, cross, source, index))
-        if select is not None and index == len(stack.layers) - 1:
-            x = select(x)
-        x = residual(x, layer.feed_forward.norm, partial(_feed_forward, ops, layer.feed_forward))
+        inputs = attention_inputs(ops, stack, index, x, rotation)
+        attended = attend(index, layer.self_attention, *inputs)
+        is_last = index == len(stack.layers) - 1
+        x = finish_layer(ops, stack, index, x, attended, source, select if is_last else None)
+    return final_norm(ops, stack, x)
+
+
+def attention_inputs(
+    ops: Ops, stack: Stack, index: int, x: Tensor, rotation: Rotation | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A layer up to its self-attention: the queries, keys and values."""
+    attention = stack.layers[index].self_attention
+
+    def position(part: Tensor, heads: int, norm: Norm | None) -> Tensor:
+        size = attention.head_size
+        if norm is not None:
+            part = ops.regroup(ops.norm(ops.regroup(part, (heads, size)), norm), (heads * size,))
+        return part if rotation is None else ops.rotate(part, *rotation, heads, size)
+
+    normed = _before_block(ops, stack, x, attention.norm)
+    query, key, value = ops.linears(normed, [attention.query, attention.key, attention.value])
+    query = position(query, attention.heads, attention.query_norm)
+    return query, position(key, attention.kv_heads, attention.key_norm), value
+
+
+def finish_layer(
+    ops: Ops,
+    stack: Stack,
+    index: int,
+    x: Tensor,
+    attended: Tensor,
+    source: Source | None = None,
+    select: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """The rest of a layer, from its input `x` and the result of its self-attention."""
+    layer = stack.layers[index]
+    own, cross, block = layer.self_attention, layer.cross_attention, layer.feed_forward
+    x = _after_block(ops, stack, x, ops.linears(attended, [own.output])[0], own.norm)
+    if cross is not None and source is not None:
+        y = _cross_attention(ops, cross, source, index, _before_block(ops, stack, x, cross.norm))
+        x = _after_block(ops, stack, x, y, cross.norm)
+    if select is not None:
+        x = select(x)
+    y = _feed_forward(ops, block, _before_block(ops, stack, x, block.norm))
+    return _after_block(ops, stack, x, y, block.norm)
+
+
+def final_norm(ops: Ops, stack: Stack, x: Tensor) -> Tensor:
     return x if stack.final_norm is None else ops.norm(x, stack.final_norm)
 
 
@@ -84,7 +132,7 @@ def scaled(ops: Ops, x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else ops.multiply(x, float(scale))
 
 
-def _embed(ops: Ops, stack: Stack, ids: Tensor, positions: Tensor) -> Tensor:
+def embed(ops: Ops, stack: Stack, ids: Tensor, positions: Tensor) -> Tensor:
     x = scaled(ops, ops.embed(stack.embedding, ids), stack.embedding_scale)
     if (table := stack.positions) is not None:
         if table.padding_id is not None:
@@ -94,31 +142,21 @@ def _embed(ops: Ops, stack: Stack, ids: Tensor, positions: Tensor) -> Tensor:
     return x if stack.embedding_norm is None else ops.norm(x, stack.embedding_norm)
 
 
-def _rotation(ops: Ops, stack: Stack, positions: Tensor) -> tuple[Tensor, Tensor] | None:
+def rotation_at(ops: Ops, stack: Stack, positions: Tensor) -> Rotation | None:
     if stack.rotary is None:
         return None
     cos, sin = ops.cos_sin(ops.unsqueeze(positions, 2), ops.constant(stack.rotary.frequencies))
     return scaled(ops, cos, stack.rotary.scale), scaled(ops, sin, stack.rotary.scale)
 
 
-def _self_attention(
-    ops: Ops,
-    attention: Attention,
-    rotation: tuple[Tensor, Tensor] | None,
-    attend: SelfAttend,
-    index: int,
-    x: Tensor,
-) -> Tensor:
-    def position(part: Tensor, heads: int, norm: Norm | None) -> Tensor:
-        size = attention.head_size
-        if norm is not None:
-            part = ops.regroup(ops.norm(ops.regroup(part, (heads, size)), norm), (heads * size,))
-        return part if rotation is None else ops.rotate(part, *rotation, heads, size)
+def _before_block(ops: Ops, stack: Stack, x: Tensor, norm: Norm) -> Tensor:
+    return ops.norm(x, norm) if stack.norm_first else x
 
-    query, key, value = ops.linears(x, [attention.query, attention.key, attention.value])
-    query = position(query, attention.heads, attention.query_norm)
-    key = position(key, attention.kv_heads, attention.key_norm)
-    return ops.linears(attend(index, attention, query, key, value), [attention.output])[0]
+
+def _after_block(ops: Ops, stack: Stack, x: Tensor, y: Tensor, norm: Norm) -> Tensor:
+    """The residual sum of a block's input `x` and its output `y`."""
+    total = ops.add(x, y)
+    return total if stack.norm_first else ops.norm(total, norm)
 
 
 def _cross_attention(

@@ -13,7 +13,13 @@ from convert.parity.generations import compare_generations, search_ids
 from convert.parity.reference import Reference
 from convert.parity.report import Check, Report, Sample
 from convert.parity.samples import Inputs
-from convert.parity.tensors import compare_long_case, compare_tensors, run_cases, scored_positions
+from convert.parity.tensors import (
+    compare_chunked_encoder,
+    compare_long_case,
+    compare_tensors,
+    run_cases,
+    scored_positions,
+)
 from convert.parity.tokenizer import compare_tokenizer
 from convert.settings import Settings
 from runtime.bundle.folder import Bundle
@@ -32,6 +38,7 @@ _PROMPT_TOKENS = 256
 _DRAFTED_TOKENS = 24
 # In log-probability. Another device rounds a low precision in other places than the CPU does.
 _PROBE_TOLERANCES = {"fp32": 0.02}
+_CHUNKED_TOLERANCE = 0.05  # in a low precision, where a GPU's kernels may round otherwise
 _LOW_PRECISION_PROBE_TOLERANCE = 1.0
 
 
@@ -62,6 +69,10 @@ def check_parity(
             for check in comparison.checks(model, report):
                 report.checks.append(check)
                 count(1)
+            if manifest.network.encoder_stages and report.passed:
+                limit = comparison.limits.get("tolerance", _CHUNKED_TOLERANCE)
+                case = inputs.cases(items)[0]
+                report.checks.append(compare_chunked_encoder(model.scheduler.backend, case, limit))
         except GraphError as error:  # a traced graph may run only at the sizes that it saw
             report.checks.append(Check("graphs", "every size of input", "does not run", str(error)))
         if not report.passed:
@@ -110,7 +121,7 @@ class _Exactness:
         yield from compare_tensors(self._tensors + self._tensors[alone], actual, self._tolerance)
         for case, logits in self._long:
             yield compare_long_case(backend, case, logits, self._tolerance)
-        if self._draft_logits is not None and report.passed and backend.drafts:
+        if self._draft_logits is not None and report.passed and backend.has_draft_model:
             yield compare_draft(backend, self._cases[0], self._draft_logits)
         for what, wanted in self._generations.items() if report.passed else ():
             check, ties = compare_generations(model, wanted, what, self._tolerance)

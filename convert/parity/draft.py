@@ -18,7 +18,7 @@ def compare_draft(backend: Any, case: Case, expected: torch.Tensor) -> Check:
     batch.admit([request])
     nodes = request.tree.chain(case.target)[-len(expected) :]
     batch.step({request: nodes[:1]})  # the exact model does the prefill
-    proposed = [batch.draft({request: [node]}, 0, 0)[request][0].ids[0] for node in nodes[1:]]
+    proposed = [batch.draft({request: [node]})[request][0].ids[0] for node in nodes[1:]]
     batch.release(request)
     likely = expected[1:].topk(_AMONG_THE_BEST).indices.tolist()
     good = sum(token in best for token, best in zip(proposed, likely, strict=True))

@@ -18,7 +18,7 @@ Tensors = dict[str, Array]
 
 
 def scored_positions(case: Case) -> list[int]:
-    """The last of a prefix that is read at once, then each of the single steps after it."""
+    """The last of the prefill, then each of the single steps after it."""
     return list(range(max(0, len(case.target) - 1 - CACHED_STEPS), len(case.target)))
 
 
@@ -32,7 +32,7 @@ def run_cases(backend: Any, cases: Sequence[Case]) -> list[Tensors]:
     requests = [request_for(case) for case in cases]
     found: dict[Request, Tensors] = {request: {} for request in requests}
     if cases[0].source:
-        encoded = backend.encode([case.source for case in cases])
+        encoded = backend.encode(requests)
         for request, states in zip(requests, encoded, strict=True):
             found[request]["last_hidden_state"] = states[: len(request.source)]
     batch.admit(requests)
@@ -76,6 +76,19 @@ def compare_tensors(
         yield Check(graph, what, f"error {max(error for _, error, _ in errors):.1e}", failure)
 
 
+def compare_chunked_encoder(backend: Any, case: Case, tolerance: float) -> Check:
+    """The route that long sources take, against the whole pass that the other checks prove."""
+    request, chunk = request_for(case), max(3, len(case.source) // 3)
+    in_chunks = backend.encoder.encode_by_stages(request, chunk)
+    error = relative_error(backend.encode([request]), in_chunks)
+    failure = (
+        f"The encoder graph differs when it runs in chunks: a relative error of {error:.2g}, "
+        f"where {tolerance:g} is allowed."
+    )
+    result = f"error {error:.1e}"
+    return Check("encoder", "in chunks", result, None if error <= tolerance else failure)
+
+
 def compare_long_case(backend: Any, case: Case, expected: Array, tolerance: float) -> Check:
     error = relative_error(expected, run_cases(backend, [case])[0]["logits"])
     what = f"logits after {len(case.target)} tokens"
@@ -110,8 +123,8 @@ def _checked_logits(scores: Scores) -> Array:
 def _kind(name: str) -> tuple[str, str]:
     return {
         "last_hidden_state": ("encoder", "hidden states"),
-        "cross": ("decoder_init", "cross-attention cache"),
-        "present": ("decoder_with_past", "self-attention cache"),
+        "cross": ("decoder_init", "cross-attention KV cache"),
+        "present": ("decoder_with_past", "self-attention KV cache"),
         "logits": ("decoder_with_past", "logits of cached steps"),
     }[name.partition(".")[0]]
 

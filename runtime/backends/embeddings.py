@@ -20,6 +20,7 @@ def read_embeddings(bundle: Bundle) -> Array:
             from runtime.backends.standard.torchscript import read_buffer
 
             return read_buffer(path, table.name)
-        return np.memmap(path, table.dtype, "r", table.offset, (size, table.width))
+        values = np.fromfile(path, table.dtype, size * table.width, offset=table.offset)
+        return values.reshape(size, table.width)
     except (OSError, ValueError, AttributeError) as error:
         raise BundleError(f"Cannot read the embeddings in {path}: {brief(error)}") from error

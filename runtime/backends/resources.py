@@ -1,10 +1,12 @@
-"""How many threads to compute with."""
+"""The cores and the memory that this process may use, which the defaults follow."""
 
 import math
 import os
 from pathlib import Path
 
-_MOST_USEFUL = 16  # a decoding step is too short to share among more
+import psutil
+
+_MOST_USEFUL_THREADS = 16  # a decoding step is too short to share among more
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -15,7 +17,17 @@ def default_threads() -> int:
         cores = len({_core_of(cpu) for cpu in cpus})
     else:
         cores = os.cpu_count() or 1
-    return max(1, int(min(cores, cpu_quota(_CGROUP), _MOST_USEFUL)))
+    return max(1, int(min(cores, cpu_quota(_CGROUP), _MOST_USEFUL_THREADS)))
+
+
+def default_cache_bytes(memory: int, weights: int) -> int:
+    """A quarter of a device's memory, or half of what the weights leave if that is less."""
+    return max(min(memory // 4, (memory - weights) // 2), memory // 32)
+
+
+def host_memory() -> int:
+    """The machine's memory, within its container's limit."""
+    return int(min(psutil.virtual_memory().total, memory_quota(_CGROUP)))
 
 
 def cpu_quota(cgroup: Path) -> float:
@@ -25,6 +37,12 @@ def cpu_quota(cgroup: Path) -> float:
         *_words(cgroup / "cpu/cpu.cfs_period_us"),
     ]
     return int(words[0]) / int(words[1]) if len(words) == 2 and words[0].isdigit() else math.inf
+
+
+def memory_quota(cgroup: Path) -> float:
+    """The bytes that a control group allows, under version 2 or 1."""
+    words = _words(cgroup / "memory.max") or _words(cgroup / "memory/memory.limit_in_bytes")
+    return int(words[0]) if words and words[0].isdigit() else math.inf
 
 
 def _core_of(cpu: int) -> str:

@@ -1,6 +1,8 @@
 """A bundle on disk: opening it, checking its files, and saving its manifest."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +18,8 @@ from runtime.bundle.manifest import (
 from runtime.core.errors import BundleError, TercetError, brief
 
 LFS_POINTER = "version https://git-lfs."  # how a file begins that Git LFS has yet to fetch
+
+_WEIGHT_ENDINGS = (".bin", ".onnx_data", ".onnx.data")  # the last two are Optimum's
 
 
 class _Version(msgspec.Struct):
@@ -93,6 +97,28 @@ class Bundle:
                 f"{self.folder / altered[0]} was altered after conversion. "
                 "Copy the bundle again, or convert again."
             )
+
+    @contextmanager
+    def verified(self) -> Iterator[None]:
+        """Verify the files, and fail if any changes before the block ends."""
+        before = self._stamps()
+        self.verify()
+        yield
+        if self._stamps() != before:
+            raise BundleError(f"{self.folder} changed while it was being loaded. Load it again.")
+
+    def weight_files(self) -> list[Path]:
+        """Those that ONNX graphs keep their weights in."""
+        names = [name for name in self.manifest.files if name.endswith(_WEIGHT_ENDINGS)]
+        return [self.file(name) for name in names if self.manifest.files[name].size]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.manifest.files.values())
+
+    def _stamps(self) -> list[object]:
+        stats = (self.file(name).stat() for name in self.manifest.files)
+        return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
 
     def save(self) -> None:
         content = msgspec.to_builtins(self.manifest)

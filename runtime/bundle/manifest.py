@@ -59,6 +59,8 @@ class Network(msgspec.Struct):
     cross_cache: CacheShape | None = None
     one_token_steps: bool = False  # decoder-with-past takes no more
     sliding_window: int | None = None  # the widest, if any layer has one
+    attention_heads: Size | None = None  # the most that any layer has; format 1 does not say
+    encoder_stages: int = 0  # 0 if the encoder graph cannot run in chunks
 
     @property
     def has_encoder(self) -> bool:

@@ -48,7 +48,8 @@ def bench(
     if "max_length" not in options:
         options.setdefault("max_new_tokens", _NEW_TOKENS)
     start = perf_counter()
-    with load(bundle, device, threads) as model:
+    # The inputs repeat, and the prefix cache would flatter their times.
+    with load(bundle, device, threads, prefix_cache=False) as model:
         figures = {"device": model.device, "load_seconds": round(perf_counter() - start, 3)}
         texts = list(islice(cycle(own or _built_in_inputs(model.bundle.manifest)), _IN_BULK))
         figures |= _measure(model, texts, options)

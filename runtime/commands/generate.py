@@ -47,6 +47,9 @@ def generate(
     learning_rate: Annotated[float | None, _option("deepen's learning rate.")] = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     threads: Annotated[int | None, _option("Default: the usable cores.")] = None,
+    cache_bytes: Annotated[
+        int | None, _option("Memory for KV caches. Default: a quarter of the device's.")
+    ] = None,
     **flags: Any,
 ) -> None:
     """Generate text. Decoding options default to the checkpoint's.
@@ -68,7 +71,9 @@ def generate(
         )
     if texts and (input or output):
         raise OptionError("Give either texts, or --input and --output for files.")
-    members = [load(path, device, threads) for path in (bundle, *(others or ()))]
+    members = [
+        load(path, device, threads, cache_bytes=cache_bytes) for path in (bundle, *(others or ()))
+    ]
     model: Model = Ensemble(members, **ensemble) if others else members[0]
     with model:
         if texts:

@@ -17,7 +17,7 @@ class BundleError(TercetError):
 
 
 class GraphError(BundleError):
-    """A graph failed while it ran."""
+    """A forward pass failed."""
 
 
 class InputError(TercetError, ValueError):
@@ -38,6 +38,13 @@ class DeviceError(TercetError):
 
 class CudaUnavailableError(DeviceError):
     """There is no CUDA to use, as opposed to one that fails."""
+
+
+class CallerError(Exception):
+    """Carries an error from a caller's own code, such as a logits_processor, back to the caller."""
+
+    def __init__(self, raised: BaseException) -> None:
+        self.raised = raised
 
 
 class TercetWarning(UserWarning):

@@ -8,11 +8,11 @@ import numpy as np
 from runtime.core.arrays import Array, best_indices, log_sum_exp
 
 CANDIDATES = 64  # how many of the best tokens a step hands to the host
-SHORTLIST = 32  # how many it computes exactly, where only the best is wanted
+SHORTLIST = 32  # how many a shortlist computes exactly
 
 
 class Table(Protocol):
-    """The logits of one run of a graph, wherever they are. They last until the next step."""
+    """The logits of one forward pass, wherever they are. They last until the next step."""
 
     def row(self, index: int) -> Array:
         """On the host. It must not be written to."""
@@ -47,8 +47,22 @@ class HostTable(NamedTuple):
         return row
 
 
+class ShortlistMiss(Exception):
+    """More is needed than a shortlist's few tokens. `ShortlistBatch.rescore` computes the rest."""
+
+
+class _NoLogits:
+    mixer = None
+
+    def row(self, index: int) -> Array:
+        raise ShortlistMiss
+
+
+NO_LOGITS = _NoLogits()
+
+
 class Scores:
-    """The logits of the token after one node: the best few at hand, and all of them on demand."""
+    """The logits of the token after one node: the best few, and where all of them are."""
 
     __slots__ = ("ids", "log_sum_exp", "phrases", "row", "table", "values")
 
@@ -57,7 +71,7 @@ class Scores:
     ) -> None:
         self.ids = ids  # best first; no other token scores above the last
         self.values = values
-        self.log_sum_exp = log_sum_exp  # if the request's best suffices, only known to be finite
+        self.log_sum_exp = log_sum_exp  # of a shortlist, it says only whether all is finite
         self.table = table
         self.row = row
         # An ensemble may offer ids past the vocabulary, each standing for several tokens.

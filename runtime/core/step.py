@@ -1,60 +1,91 @@
-"""The step interface: all that decoding knows of models, devices and ensembles."""
+"""The step interface: all that the scheduler knows of models, devices and ensembles."""
 
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from typing import Protocol
 
 from runtime.core.request import Request
-from runtime.core.scores import (
-    Scores,
-)
+from runtime.core.scores import Scores
 from runtime.core.tree import Node
 
-Asks = Mapping[Request, Sequence[Node]]
+Asks = Mapping[Request, Sequence[Node]]  # the nodes to score; parents come before their children
+
+
+class BatchInvariance(Enum):
+    """What it takes for a request's tokens not to depend on the other requests.
+
+    Quantized matmuls round their inputs, which magnifies a change in the last bit until it can
+    change a token. Kernels sum in another order for one row than for several, so a quantized
+    request must always take the same kernels.
+    """
+
+    FREE = auto()  # any rows may share a forward pass
+    BY_WIDTH = auto()  # int8: rows with one new token never share a pass with wider ones
+    UNBATCHED = auto()  # int4: each row has a pass of its own
 
 
 class Batch(Protocol):
-    """The caches of the requests that are decoded together. One thread uses it at a time."""
+    """The KV caches of the requests that are decoded together. One thread uses it at a time."""
 
-    def room(self, waiting: Sequence[Request]) -> int:
-        """How many of the first of `waiting` may join now. An empty batch takes one or more."""
+    @property
+    def max_scored(self) -> int:
+        """How many nodes one step may score within the memory budget."""
 
-    def admit(self, requests: Sequence[Request]) -> None:
-        """Encode the requests' sources, and give each a cache."""
+    def admit(self, waiting: Sequence[Request]) -> int:
+        """Give a KV cache to as many of the first of `waiting` as fit, and count them."""
+
+    def prefill(self, asks: Asks, tokens: int) -> list[Request]:
+        """Spend about `tokens` tokens of work on these requests' sources and prompts, in order.
+
+        Returns those that have so little left that the next `step` should finish it.
+        """
+
+    def reserve(self, asks: Asks) -> None:
+        """Grow the KV caches for this step, or raise `OutOfBudget`. `step` does so first too."""
 
     def step(self, asks: Asks) -> dict[Request, list[Scores]]:
-        """Score the token after each asked node; parents come before their children.
+        """Score the token after each asked node.
 
-        Ancestors that the cache lacks are computed on the way, which is how prompts are read.
-        Whatever is not an ancestor of an asked node may be forgotten, which is how to rewind.
+        Whatever the KV caches lack, the source or ancestors, is computed on the way. Whatever is
+        not an ancestor of an asked node may be forgotten, which is how a request rewinds.
         """
 
     def release(self, request: Request) -> None:
-        """Free a request's cache."""
+        """Free a request's KV cache."""
+
+    def trim(self) -> None:
+        """Give back working memory, now that no request is running or waiting."""
+
+    def close(self) -> None:
+        """Let go of everything. After an error other than `OutOfBudget`, only this is safe."""
 
 
-class DraftingBatch(Batch, Protocol):
-    def draft(self, asks: Asks, ahead: int, margin: float) -> dict[Request, list[Scores]]:
-        """`step` by a cheaper copy of the model. The next `step` forgets what drafts cached.
+class ShortlistBatch(Batch, Protocol):
+    def rescore(self, request: Request) -> dict[Node, Scores]:
+        """Run a request's last forward pass again with the whole LM head, after a shortlist."""
 
-        Up to `ahead` more may follow, for as long as each best token leads by `margin`.
-        """
+
+class DraftBatch(ShortlistBatch, Protocol):
+    def draft(self, asks: Asks) -> dict[Request, list[Scores]]:
+        """`step` by the draft model. The next `step` forgets what the draft model cached."""
 
 
 class Backend(Protocol):
-    """A loaded model. Its batches are independent of each other."""
+    """A loaded model. Its batches share its memory budget, and are otherwise independent."""
 
-    @property
-    def device(self) -> str: ...
+    device: str
+    vocab_size: int
+    invariance: BatchInvariance
+    has_draft_model: bool  # if so, it opens a `DraftBatch`
 
-    @property
-    def drafts(self) -> bool:
-        """Whether its batches can `draft`."""
+    def open(self, share: float | None = None) -> Batch:
+        """A batch that may use this share of the budget. With None, it has no limit."""
 
-    @property
-    def keeps_apart(self) -> bool:
-        """Whether each request has runs of its own, whatever else is in its batch."""
+    def check_fits(self, request: Request, share: float = 1, worst_case: bool = False) -> None:
+        """Raise an `InputError` if a request's shortest output, or its longest, cannot fit."""
 
-    def open(self) -> Batch: ...
+    def replicas(self) -> Sequence["Backend"]:
+        """A single-threaded copy for each core, or none if that would be no faster."""
 
-    def by_core(self) -> Sequence["Backend"]:
-        """The same model for each of its threads to run alone, or nothing if that is no faster."""
+    def expire(self, seconds: float) -> None:
+        """Drop what the prefix cache has not used for this long."""

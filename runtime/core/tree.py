@@ -35,3 +35,12 @@ class Tree:
             parent = self.child(parent, token)
             nodes.append(parent)
         return nodes
+
+
+def path_to(node: Node | None, start: int = 0) -> list[Node]:
+    """A node's ancestors from position `start` on, and then the node itself."""
+    nodes = []
+    while node is not None and node.position >= start:
+        nodes.append(node)
+        node = node.parent
+    return nodes[::-1]

@@ -14,7 +14,7 @@ Candidate = tuple[float, Path, int]  # its score, the beam that it extends, and 
 
 class BeamSearch(Search):
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
-        super().__init__(request, tokenizer, lanes=1)
+        super().__init__(request, tokenizer, lanes=range(1))
         self._options = request.options
         self._beams = request.options.num_beams
         # Enough that a full set of beams goes on, even if every end token is among them.
@@ -30,7 +30,8 @@ class BeamSearch(Search):
             reason = self._finish_reason(history)
             if reason is None:
                 node = self.request.tree.child(path.node, token)
-                paths.append(Path(node, history, score, len(paths)))
+                states = self._logits_processors.advance(path.states, token)
+                paths.append(Path(node, history, score, len(paths), states))
                 if len(paths) == self._beams:
                     self.alternates = self._alternates(candidates[rank + 1 :], score - self._margin)
                     break

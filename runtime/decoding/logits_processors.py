@@ -1,21 +1,22 @@
-"""The options that ban, force or penalise tokens, in the order that transformers applies them."""
+"""Logits processors: the options that ban, force or penalise tokens, in transformers' order."""
 
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from runtime.core.arrays import Array, best_indices, log_sum_exp
-from runtime.core.errors import OptionError
+from runtime.core.errors import CallerError, OptionError
 from runtime.core.options import as_list
 from runtime.core.request import Request
 from runtime.core.scores import Scores
 from runtime.decoding.ngrams import earlier_ends
 
 History = tuple[int, ...]  # the decoder's tokens so far, prompt included
-Choices = tuple[Array, Array]  # token ids, and their filtered scores
+Choices = tuple[Array, Array]  # token ids, and their processed scores
+States = tuple[Any, ...]  # one for each stateful processor
 
 
 class LogitsProcessors:
@@ -32,6 +33,7 @@ class LogitsProcessors:
         self._penalty = 1.0 if request.members else options.repetition_penalty
         self._suppressed = set(options.suppress_tokens or ())
         self._processors = options.processors
+        self._stateful = request.stateful_processors
         self._on_log_probs = options.num_beams > 1
         self._renormalize = options.renormalize_logits and self._on_log_probs
 
@@ -45,20 +47,42 @@ class LogitsProcessors:
             self._banned_after[phrase[:-1]].add(phrase[-1])
         self._context_sizes = {len(context) for context in self._banned_after}
 
+    def start(self) -> States:
+        return tuple(processor.start() for processor in self._stateful)
+
+    def advance(self, states: States, token: int) -> States:
+        if not states:
+            return states
+        pairs = zip(self._stateful, states, strict=True)
+        return tuple(processor.advance(state, token) for processor, state in pairs)
+
     def choices(
-        self, scores: Sequence[Scores], histories: Sequence[History], count: int | None
+        self,
+        scores: Sequence[Scores],
+        histories: Sequence[History],
+        count: int | None,
+        states: Sequence[States],
     ) -> list[Choices]:
         """For each sequence, the best `count` tokens in order, or for None all in any order."""
         pairs = list(zip(scores, histories, strict=True))
-        if self._processors:
-            rows = self._process([self._whole(*pair) for pair in pairs], histories)
-            return [self._select(row, count) for row in rows]
+        if self._processors or self._stateful:
+            rows = [
+                self._by_states(self._whole(*pair), own)
+                for pair, own in zip(pairs, states, strict=True)
+            ]
+            return [self._select(row, count) for row in self._by_caller(rows, histories)]
         if count is None or self._renormalize:
             return [self._select(self._whole(*pair), count) for pair in pairs]
         return [
-            self._shortlist(*pair, count) or self._select(self._whole(*pair), count)
+            self._from_candidates(*pair, count) or self._select(self._whole(*pair), count)
             for pair in pairs
         ]
+
+    def keeps_best(self, token: int, history: History) -> bool:
+        """Whether the built-in processors are sure to leave the model's best token the best."""
+        return (
+            self._penalty == 1 and not self._forced(history) and token not in self._banned(history)
+        )
 
     def allows(self, history: History, phrase: Sequence[int]) -> bool:
         """Whether no token of a phrase is banned where it would stand."""
@@ -66,7 +90,7 @@ class LogitsProcessors:
             token in self._banned((*history, *phrase[:index])) for index, token in enumerate(phrase)
         )
 
-    def _shortlist(self, scores: Scores, history: History, count: int) -> Choices | None:
+    def _from_candidates(self, scores: Scores, history: History, count: int) -> Choices | None:
         """The choices from the step's candidates alone, if no other token can be among them."""
         forced, banned = self._forced(history), self._banned(history)
         if forced:
@@ -133,18 +157,27 @@ class LogitsProcessors:
         ids = ids[values[ids] > -np.inf]
         return ids, values[ids]
 
-    def _process(self, rows: list[Array], histories: Sequence[History]) -> Array:
+    def _by_states(self, values: Array, states: States) -> Array:
+        for processor, state in zip(self._stateful, states, strict=True):
+            values = processor.process(state, values)
+        return values
+
+    def _by_caller(self, rows: list[Array], histories: Sequence[History]) -> Iterable[Array]:
+        if not self._processors:
+            return rows
         # Processors may count on one row per beam, even while fewer beams are alive.
         filler = self._options.width - len(rows)
         ids = np.array([*histories, *[histories[0]] * filler], np.int64)
         values = np.stack([*rows, *[rows[0]] * filler])
         wrapped = _from_transformers(self._options.logits_processor)
         for processor in self._processors:
+            arguments = [ids, values]
             if wrapped or _from_transformers(processor):
-                as_tensor = sys.modules["torch"].from_numpy
-                result = processor(as_tensor(ids), as_tensor(values))
-            else:
-                result = processor(ids, values)
+                arguments = [sys.modules["torch"].from_numpy(array) for array in arguments]
+            try:
+                result = processor(*arguments)
+            except BaseException as error:
+                raise CallerError(error) from None
             if getattr(result, "shape", None) != values.shape:
                 raise OptionError(f"A logits_processor must return scores of shape {values.shape}.")
             values = np.asarray(result).astype(np.float32)

@@ -16,13 +16,16 @@ _CHUNK = 1 << 14  # tokens at a time, which stay in the processor's cache
 class Sampler:
     """Draws by the Gumbel-max trick, with noise that is a hash of (seed, input, place, token).
 
-    Having no state, a draw is the same whatever else is in the batch, and a draft can foresee it.
+    A draw has no state, so it does not depend on the batch, and the draft model can foresee it.
     """
 
     def __init__(self, request: Request) -> None:
         options = self._options = request.options
         seed = secrets.randbits(64) if options.seed is None else options.seed
-        self._key = xxhash.xxh3_64_intdigest(repr((seed, request.source, request.prompt)).encode())
+        key = xxhash.xxh3_64(repr((seed, request.source, request.prompt)).encode())
+        for array in request.features.inputs.values() if request.features else ():
+            key.update(array.tobytes())
+        self._key = key.intdigest()
         ends = max(1, len(as_list(options.eos_token_id)))
         self._least = 1 if options.num_beams == 1 else 1 + ends  # a beam must be able to go on
         self.count = max(options.top_k, self._least) if options.top_k else None

@@ -1,24 +1,23 @@
-"""Scoring a given target, as one more strategy of the decoding loop."""
+"""Scoring a given target, as one more decoding strategy."""
 
 from collections.abc import Sequence
 
-from runtime.core.request import Request
+from runtime.core.request import SCORED_PER_STEP, Request
 from runtime.core.scores import Scores
 from runtime.core.tree import Node
 
-_TOKENS_PER_STEP = 64  # each needs a row of logits
-
 
 class TargetScoring:
-    def __init__(self, request: Request, target: Sequence[int]) -> None:
-        self._target = target
-        chain = request.tree.chain([*request.prompt, *target])
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self._target = request.target or []
+        chain = request.tree.chain([*request.prompt, *self._target])
         self._nodes = chain[len(request.prompt) - 1 : -1]
         self._log_probs: list[float] = []
 
     def asks(self) -> list[Node]:
         done = len(self._log_probs)
-        return self._nodes[done : done + _TOKENS_PER_STEP]
+        return self._nodes[done : done + SCORED_PER_STEP]
 
     def advance(self, scores: Sequence[Scores]) -> None:
         tokens = self._target[len(self._log_probs) :]

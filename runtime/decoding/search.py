@@ -1,17 +1,17 @@
-"""What the decoding loop asks of a strategy, and what the generating ones have in common."""
+"""What greedy search, beam search and sampling have in common."""
 
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Literal, NamedTuple, Self
 
 from runtime.core.errors import InputError
 from runtime.core.options import as_list
 from runtime.core.request import Request
 from runtime.core.scores import Scores
 from runtime.core.tree import Node
-from runtime.decoding.logits_processors import Choices, History, LogitsProcessors
+from runtime.decoding.logits_processors import Choices, History, LogitsProcessors, States
 from runtime.decoding.sampling import Sampler
 from runtime.text.stopping import StopStrings
 from runtime.text.tokenizer import Tokenizer
@@ -32,23 +32,14 @@ class Hypothesis:
     unknown_characters: str = ""  # the characters that the vocabulary lacks, each once
 
 
-class Strategy(Protocol):
-    def asks(self) -> list[Node]:
-        """The nodes whose scores it needs next; none once it has finished."""
-
-    def advance(self, scores: Sequence[Scores]) -> None:
-        """Take the scores of the asked nodes."""
-
-    def result(self) -> Any: ...
-
-
 class Path(NamedTuple):
     """A sequence that is still growing."""
 
     node: Node
     history: History
     score: float
-    lane: int = 0
+    lane: int  # which sample or beam it is
+    states: States  # of the request's stateful logits processors
 
 
 class Ending(NamedTuple):
@@ -60,7 +51,7 @@ class Ending(NamedTuple):
 class Search(ABC):
     """A strategy that generates. `advance` replaces its state, so a shallow copy is a fork."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer, lanes: int) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer, lanes: range) -> None:
         self.request = request
         self._tokenizer = tokenizer
         self._logits_processors = LogitsProcessors(request)
@@ -69,11 +60,10 @@ class Search(ABC):
         stop_strings = as_list(request.options.stop_strings)
         self._stop = StopStrings(stop_strings, tokenizer) if stop_strings else None
         node = request.tree.chain(request.prompt)[-1]
-        self.paths = [Path(node, tuple(request.prompt), 0.0, lane) for lane in range(lanes)]
+        states = self._logits_processors.start()
+        self.paths = [Path(node, tuple(request.prompt), 0.0, lane, states) for lane in lanes]
         self.endings: list[Ending] = []
-        self.alternates: list[
-            Node
-        ] = []  # for a fork: those that its last step only just passed over
+        self.alternates: list[Node] = []  # of a fork: tokens that came within its margin
         self._margin = 0.0
 
     def asks(self) -> list[Node]:
@@ -83,8 +73,8 @@ class Search(ABC):
     def advance(self, scores: Sequence[Scores]) -> None: ...
 
     @property
-    def can_be_drafted(self) -> bool:
-        """Once the model has read the prompt, and if no caller's code would see the guesses."""
+    def can_speculate(self) -> bool:
+        """After the prefill, and if no caller's code would see the proposals."""
         started = (
             len(self.paths[0].history) > len(self.request.prompt) or len(self.request.prompt) == 1
         )
@@ -116,10 +106,11 @@ class Search(ABC):
 
     def _choices(self, scores: Sequence[Scores], count: int) -> list[Choices]:
         """Each path's best `count` tokens or, when sampling, all that can be drawn."""
-        histories = [path.history for path in self.paths]
+        histories, states = [x.history for x in self.paths], [x.states for x in self.paths]
+        wanted = count if self._sampler is None else self._sampler.count
+        choices = self._logits_processors.choices(scores, histories, wanted, states)
         if self._sampler is None:
-            return self._logits_processors.choices(scores, histories, count)
-        choices = self._logits_processors.choices(scores, histories, self._sampler.count)
+            return choices
         return [self._sampler.narrow(choice) for choice in choices]
 
     def _finish_reason(self, history: History) -> FinishReason | None:

@@ -58,9 +58,7 @@ class Deepen:
         if len(anchors) < 2:
             raise OptionError("deepen needs members whose vocabularies have tokens in common.")
         self._spaces = {
-            id(member): _Space(
-                read_embeddings(member.bundle), [member.vocabulary.ids[key] for key in anchors]
-            )
+            id(member): _Space(_embeddings(member), [member.vocabulary.ids[key] for key in anchors])
             for member in members
         }
         self._steps = steps
@@ -100,6 +98,11 @@ class Deepen:
             rate = self._learning_rate * (1 / 4 + 3 / 8 * (1 + math.cos(math.pi * step / 10)))
             logits = logits * (1 - rate * _DECAY) - rate * mean / (np.sqrt(square) + _EPSILON)
         return logits
+
+
+def _embeddings(member: Member) -> Array:
+    with member.bundle.verified():  # it may have been replaced since the member was loaded
+        return read_embeddings(member.bundle)
 
 
 def _masses(probabilities: Array, likely: Array) -> Array:

@@ -10,8 +10,8 @@ from runtime.core.request import Request
 from runtime.ensemble.members import Member
 from runtime.inputs.forms import is_token_ids
 
-# The options that shape what each member reads. The rest are the leader's, and act once.
-_READING = (
+# The options that shape each member's input. The rest are the leader's, and act once.
+_INPUT_OPTIONS = (
     "template",
     "chat",
     "chat_template_kwargs",
@@ -57,24 +57,23 @@ class EnsembleProcessor:
 
     def scoring_requests(
         self, items: Sequence[Any], targets: Sequence[Any], given: Mapping[str, Any]
-    ) -> list[tuple[Request, list[int]]]:
+    ) -> list[Request]:
         if self._method not in ("mean", "product"):
             raise OptionError(f"{self._method} cannot score a given text; mean and product can.")
-        pairs = []
-        for request, target in zip(
-            self.requests(items, scoring_options(given), targets), targets, strict=True
-        ):
-            ids = self._members[0].processor.target(request, target)
+        requests = self.requests(items, scoring_options(given), targets)
+        for request, target in zip(requests, targets, strict=True):
+            request.target = self._members[0].processor.target(request, target)
             for member, own in zip(self._members, request.members, strict=True):
-                member.processor.target(own, ids)  # which checks that the member has room for it
-            pairs.append((request, ids))
-        return pairs
+                member.processor.target(own, request.target)  # which checks that it has room
+        return requests
 
     def _options_of(self, member: Member, given: Mapping[str, Any]) -> dict[str, Any]:
         if member is self._members[0]:
             options = dict(given)
         else:
-            options = {name: given[name] for name in (*_READING, *_LANGUAGES) if name in given}
+            options = {
+                name: given[name] for name in (*_INPUT_OPTIONS, *_LANGUAGES) if name in given
+            }
             options |= {"max_length": None, "num_return_sequences": 1}
         if any(x.processor.tokenizer.spec.languages for x in self._members):
             for name in () if member.processor.tokenizer.spec.languages else _LANGUAGES:

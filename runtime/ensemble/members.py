@@ -1,6 +1,5 @@
-"""An ensemble's members, and how each follows the leader's output in its own cache."""
+"""An ensemble's members, and how each follows the leader's output in its own KV cache."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ from runtime.core.arrays import Array
 from runtime.core.request import Request
 from runtime.core.scores import Scores
 from runtime.core.step import Backend
-from runtime.core.tree import Node
+from runtime.core.tree import Node, path_to
 from runtime.decoding.logits_processors import penalise
 from runtime.ensemble.vocabulary import Vocabulary
 from runtime.inputs.processor import BundleProcessor
@@ -75,10 +74,6 @@ class Follower:
         return [self._root, *self.request.tree.chain(tokens, self._root)][-1]
 
 
-def tokens_to(node: Node | None, start: int = 0) -> Sequence[int]:
+def tokens_to(node: Node, start: int = 0) -> list[int]:
     """The tokens from position `start` up to a node."""
-    tokens = []
-    while node is not None and node.position >= start:
-        tokens.append(node.token)
-        node = node.parent
-    return tokens[::-1]
+    return [link.token for link in path_to(node, start)]

@@ -1,6 +1,7 @@
 """The forms in which callers give inputs and options, brought to one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
@@ -47,6 +48,17 @@ def options_per_input(given: Mapping[str, Any], count: int) -> list[dict[str, An
             for options in own:
                 options[name] = value
     return own
+
+
+@contextmanager
+def naming_input(index: int, count: int) -> Iterator[None]:
+    """Where a call has several inputs, an error about one of them says which."""
+    try:
+        yield
+    except InputError as error:
+        if count == 1:
+            raise
+        raise InputError(f"Input {index}: {error}") from None
 
 
 def is_chat(item: Any) -> bool:

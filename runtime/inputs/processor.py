@@ -1,4 +1,4 @@
-"""From what a caller passes to a checked request."""
+"""The input processor: from what a caller passes to a checked request."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -17,7 +17,13 @@ from runtime.core.options import (
     scoring_options,
 )
 from runtime.core.request import Request
-from runtime.inputs.forms import check_characters, is_chat, options_per_input, token_ids
+from runtime.inputs.forms import (
+    check_characters,
+    is_chat,
+    naming_input,
+    options_per_input,
+    token_ids,
+)
 from runtime.inputs.prompts import KEPT, Prompt, PromptBuilder
 from runtime.text import languages
 from runtime.text.tokenizer import Tokenizer
@@ -37,8 +43,8 @@ class InputProcessor(Protocol):
 
     def scoring_requests(
         self, items: Sequence[Any], targets: Sequence[Any], given: Mapping[str, Any]
-    ) -> list[tuple[Request, list[int]]]:
-        """Each input's request, and the ids of its target."""
+    ) -> list[Request]:
+        """Each input's request, with its target."""
 
 
 class BundleProcessor:
@@ -60,25 +66,22 @@ class BundleProcessor:
         for index, (item, own) in enumerate(zip(items, own_options, strict=True)):
             mask = own.pop("attention_mask", None)
             options = shared or self.options(common | own)
-            try:
+            with naming_input(index, len(items)):
                 if options.chat or is_chat(item):
                     options = options if "eos_token_id" in given else self._ending_turns(options)
                 if targets is not None and options.truncate and not self.network.has_encoder:
                     room = len(self._target_ids(targets[index])[0])
                     options = msgspec.structs.replace(options, max_new_tokens=max(room, 1))
                 requests.append(self._request(item, mask, options))
-            except InputError as error:
-                if len(items) == 1:
-                    raise
-                raise InputError(f"Input {index}: {error}") from None
         return requests
 
     def scoring_requests(
         self, items: Sequence[Any], targets: Sequence[Any], given: Mapping[str, Any]
-    ) -> list[tuple[Request, list[int]]]:
+    ) -> list[Request]:
         requests = self.requests(items, scoring_options(given), targets)
-        pairs = zip(requests, targets, strict=True)
-        return [(request, self.target(request, target)) for request, target in pairs]
+        for request, target in zip(requests, targets, strict=True):
+            request.target = self.target(request, target)
+        return requests
 
     def target(self, request: Request, item: Any) -> list[int]:
         options, spec = request.options, self.tokenizer.spec
@@ -147,7 +150,6 @@ class BundleProcessor:
         request = Request(
             source, prompt, output_start, max_length, options, built.truncated, chosen, continues
         )
-        request.source_is_readable = max(source, default=0) < self.network.vocab_size
         self._count_unknown(request, built.unknown + unknown)
         return request
 

@@ -14,7 +14,7 @@ from runtime.text.spec import SpecialTemplate
 from runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from runtime.text.chat.prompt import ChatPrompt
+    from runtime.inputs.chat import ChatPrompt
 
 KEPT = (
     "truncation keeps the template, a chat's system messages and newest turn, and the room to "
@@ -67,7 +67,7 @@ class PromptBuilder:
 
     @cached_property
     def _chat(self) -> "ChatPrompt":
-        from runtime.text.chat.prompt import ChatPrompt  # Jinja is slow to import
+        from runtime.inputs.chat import ChatPrompt  # Jinja is slow to import
 
         return ChatPrompt(self._tokenizer, self._options)
 

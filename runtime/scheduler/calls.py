@@ -1,15 +1,14 @@
 """Waiting for a call's jobs, from a thread or from asyncio. Giving up on a call cancels them."""
 
 import queue
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from runtime.decoding.search import Search
+from runtime.scheduler.events import Event, EventSource
 from runtime.scheduler.job import Job
 from runtime.scheduler.scheduler import Scheduler
-from runtime.text.streaming import TextStream
 from runtime.text.tokenizer import Tokenizer
 
 
@@ -44,44 +43,17 @@ async def run_async(scheduler: Scheduler, jobs: Sequence[Job]) -> list[Any]:
         return await asyncio.gather(*(asyncio.wrap_future(job.future) for job in jobs))
 
 
-class _Pieces:
-    """Turns the tokens that a job reports into text. `None` marks the job's end."""
-
-    def __init__(self, job: Job, tokenizer: Tokenizer, send: Callable[[int | None], None]) -> None:
-        self.finished = False
-        self._job = job
-        self._send = send
-        self._sent = job.request.output_start
-        self._text = TextStream(tokenizer, job.request.context, job.request.options)
-        job.observe = self._observe
-        job.future.add_done_callback(lambda _: send(None))
-
-    def _observe(self, search: Search) -> None:
-        for sequence in search.paths or search.endings:
-            for token in sequence.history[self._sent :]:
-                self._send(token)
-            self._sent = len(sequence.history)
-
-    def text(self, token: int | None) -> str:
-        if token is not None:
-            return self._text.push(token)
-        self.finished = True
-        self._job.future.result()
-        return self._text.finish()
-
-
-def stream(scheduler: Scheduler, job: Job, tokenizer: Tokenizer) -> Iterator[str]:
+def events(scheduler: Scheduler, job: Job, tokenizer: Tokenizer) -> Generator[Event, None, None]:
     tokens: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-    pieces = _Pieces(job, tokenizer, tokens.put)
+    source = EventSource(job, tokenizer, tokens.put)
     with _submitted(scheduler, [job]):
-        while not pieces.finished:
-            if text := pieces.text(tokens.get()):
-                yield text
+        while not source.is_finished:
+            yield source.event(tokens.get())
 
 
-async def stream_async(
+async def events_async(
     scheduler: Scheduler, job: Job, tokenizer: Tokenizer
-) -> AsyncGenerator[str, None]:
+) -> AsyncGenerator[Event, None]:
     import asyncio
 
     tokens: asyncio.Queue[int | None] = asyncio.Queue()
@@ -91,8 +63,7 @@ async def stream_async(
         with suppress(RuntimeError):  # the event loop has closed, so nobody is listening
             event_loop.call_soon_threadsafe(tokens.put_nowait, token)
 
-    pieces = _Pieces(job, tokenizer, send)
+    source = EventSource(job, tokenizer, send)
     with _submitted(scheduler, [job]):
-        while not pieces.finished:
-            if text := pieces.text(await tokens.get()):
-                yield text
+        while not source.is_finished:
+            yield source.event(await tokens.get())

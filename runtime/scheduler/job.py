@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runtime.core.request import Request
-from runtime.decoding.search import Strategy
+from runtime.decoding.strategy import Strategy
 
 
 @dataclass(eq=False)
@@ -16,6 +16,11 @@ class Job:
     begin: Callable[[Request], Strategy]  # called on admission, so that waiting jobs stay small
     observe: Callable[[Any], None] | None = None  # sees the strategy after each of its steps
     future: Future[Any] = field(default_factory=Future)  # cancelling it stops the job
+    call: object = None  # the same for jobs that were submitted together
+
+    def finish(self, result: Any) -> None:
+        with suppress(InvalidStateError):  # it was cancelled meanwhile
+            self.future.set_result(result)
 
     def fail(self, error: BaseException) -> None:
         with suppress(InvalidStateError):

@@ -1,109 +1,190 @@
-"""The decoding loop. Every call, strategy and backend goes through it."""
+"""The scheduling loop over one batch. Every call, strategy and backend goes through it.
 
-from collections.abc import Mapping
-from concurrent.futures import InvalidStateError
-from contextlib import suppress
-from math import isfinite
-from time import perf_counter
-from typing import cast
+Each round admits waiting jobs, does one chunk of prefill, and takes one decoding step.
+"""
 
+from collections.abc import Sequence
+from time import monotonic
+
+from runtime.core.budget import OutOfBudget
 from runtime.core.errors import InputError
-from runtime.core.scores import Scores
-from runtime.core.step import Backend, DraftingBatch
-from runtime.core.tree import Node
-from runtime.decoding.search import Search, Strategy
-from runtime.scheduler.job import Job
-from runtime.speculative.draft_length import DraftLength, Guesses
-from runtime.speculative.draft_model import MOST_SEQUENCES, copy_by_rule, guess
+from runtime.core.optimizations import Optimizations
+from runtime.core.step import Backend, Batch, BatchInvariance
+from runtime.scheduler.admission import MAX_SEQUENCES, Waiting, WaitingQueue
+from runtime.scheduler.decode import decode
+from runtime.scheduler.failures import as_public_error, is_out_of_memory
+from runtime.scheduler.prefill import prefill, token_budget
+from runtime.scheduler.task import Task
+from runtime.speculative.speculator import Speculator
 
 
 class Loop:
-    def __init__(self, backend: Backend) -> None:
-        self.batch = backend.open()
-        self.running: dict[Job, Strategy] = {}
-        self._drafts = backend.drafts
-        # A request that always runs alone, with the same guesses, always has the same rounding.
-        self._copies_by_rule = backend.keeps_apart
-        self._planners: dict[tuple[int, int, bool, bool], DraftLength] = {}
+    def __init__(self, backend: Backend, optimizations: Optimizations, batches: int) -> None:
+        """`batches` is how many loops, this one included, share the model's cores and memory."""
+        self.queue = WaitingQueue()
+        self.running: list[Task] = []  # in the order of admission
+        self.is_blocked = False  # by other batches, which hold the memory that it needs
+        self._backend = backend
+        self._batch: Batch | None = None
+        self._speculator = Speculator(backend, optimizations)
+        self._share = 1 / batches
+        self._max_sequences = MAX_SEQUENCES // min(batches, 2)
+        self._max_tasks = MAX_SEQUENCES  # fewer once the device has run out of memory
+        self._turn = 0
+        self._may_speculate = True
+        self._full_at: object = None  # admission is not tried again until these counts change
 
-    def admit(self, jobs: list[Job]) -> None:
-        self.batch.admit([job.request for job in jobs])
-        for job in jobs:
-            self.running[job] = job.begin(job.request)
-            self._advance(job, {})  # one that asks nothing is finished already
+    def run_round(self) -> None:
+        self.is_blocked = False
+        if self.queue:
+            self._admit()
+        # After a failure, each task that was in the step runs alone until the culprit is found.
+        groups = [[task] for task in self.running if task.is_suspect]
+        groups.append([task for task in self.running if not task.is_suspect])
+        for tasks in filter(None, groups):
+            try:
+                self._step(tasks)
+            except OutOfBudget:
+                self._make_room()
+                break
+            except BaseException as error:  # no caller may be left waiting
+                self._recover(tasks, error)
+                break
+        self._retire_finished()
+        self._turn += 1
 
-    def step(self) -> None:
-        """Move every running job on by a token or more, and retire those that end."""
-        for job in [job for job in self.running if job.future.cancelled()]:
-            self._retire(job)
-        if not self.running:
-            return
-        planner, began, guesses = self._planner(), perf_counter(), Guesses(0)
-        if planner is not None:
-            searches = cast(list[Search], list(self.running.values()))
-            asks, guesses = guess(cast(DraftingBatch, self.batch), searches, planner)
-        else:
-            asks = {job.request: self._asks(strategy) for job, strategy in self.running.items()}
-        guessed = perf_counter()
-        scores = self.batch.step(asks)
-        outcomes = []
-        for job in list(self.running):
-            known = dict(zip(asks[job.request], scores[job.request], strict=True))
-            taken = self._advance(job, known)
-            outcomes.append((taken, job in self.running and taken <= guesses.steps))
-        if planner is not None and guesses.steps:
-            planner.record_guesses(guesses, guessed - began, perf_counter() - guessed, outcomes)
-        elif planner is not None:
-            planner.record_plain(perf_counter() - began)
+    def rest(self) -> None:
+        """There is nothing to run."""
+        self._max_tasks = MAX_SEQUENCES
+        if self._batch is not None:
+            self._batch.trim()
 
-    def _asks(self, strategy: Strategy) -> list[Node]:
-        asked = [*dict.fromkeys(strategy.asks())]  # sequences that have not diverged share a node
-        if self._copies_by_rule and isinstance(strategy, Search):
-            asked += copy_by_rule(strategy)
-        return asked
-
-    def _planner(self) -> DraftLength | None:
-        """For the work in hand, if drafting can help with it."""
-        if not self._drafts or len(self.running) > MOST_SEQUENCES:
-            return None
-        sequences, samples, shortlists = 0, False, True
-        for strategy in self.running.values():
-            if not isinstance(strategy, Search) or not strategy.can_be_drafted:
-                return None
-            sequences += strategy.request.options.width
-            samples |= strategy.request.options.do_sample
-            shortlists &= strategy.request.argmax_only
-        if sequences > MOST_SEQUENCES:
-            return None
-        kind = (sequences, len(self.running), samples, shortlists)
-        return self._planners.get(kind) or self._planners.setdefault(kind, DraftLength(sequences))
-
-    def _advance(self, job: Job, known: Mapping[Node, Scores]) -> int:
-        """Run a job's strategy for as long as `known` has what it asks for. Counts the steps."""
-        strategy, taken = self.running[job], 0
-        try:
-            while nodes := strategy.asks():
-                if not all(node in known for node in nodes):
-                    return taken
-                scores = [known[node] for node in nodes]
-                if not all(isfinite(score.log_sum_exp) for score in scores):
-                    raise InputError(
-                        "The model's scores are not finite: its values overflowed on this input. "
-                        "Convert it in a higher precision, or with this input in --samples."
-                    )
-                strategy.advance(scores)
-                taken += 1
-                if job.observe is not None:
-                    job.observe(strategy)
-            result = strategy.result()
-            with suppress(InvalidStateError):
-                job.future.set_result(result)
-        except Exception as error:  # a caller's logits_processor, say: it fails this job alone
+    def close(self, error: BaseException) -> None:
+        for job in [task.job for task in self.running] + self.queue.drain():
             job.fail(error)
-        self._retire(job)
-        return max(taken, 1)
+        self._close_batch()
+        del self._backend  # an error's traceback may keep this loop alive
 
-    def _retire(self, job: Job) -> None:
-        del self.running[job]
-        self.batch.release(job.request)
-        job.request.forget_tree()
+    def _admit(self) -> None:
+        if self.running and self._full_at == self._counts():
+            return
+        self._full_at = self._counts()
+        room = self._max_sequences - sum(task.request.options.width for task in self.running)
+        if len(self.queue) >= room and room < len(self.running) // 16:
+            return  # a prefill of a few inputs at once costs much less than one of each
+        entries = self.queue.take(room, self._max_tasks - len(self.running))
+        tasks = [task for entry in entries if (task := self._begin(entry))]
+        if not tasks:
+            return
+        first = tasks[0].request
+        first.first_in_line_since = (
+            None if self.running else first.first_in_line_since or monotonic()
+        )
+        try:
+            self._batch = self._batch or self._backend.open(self._share)
+            count = self._batch.admit([task.request for task in tasks])
+        except BaseException as error:
+            self.running += tasks
+            self._recover(tasks, error)
+            return
+        self.running += tasks[:count]
+        self.queue.put_back(tasks[count:])
+        self.is_blocked = not self.running
+        if count:
+            self.queue.note_admitted(tasks[count - 1])
+            self._full_at = None
+
+    def _counts(self) -> tuple[int, int]:
+        return len(self.queue), len(self.running)
+
+    def _begin(self, entry: Waiting) -> Task | None:
+        """None if the job ends at once."""
+        job = entry.job
+        if entry.task is not None:
+            return entry.task
+        try:
+            strategy = job.begin(job.request)
+            if strategy.asks():
+                replays = self._backend.invariance is not BatchInvariance.FREE
+                return Task(job, job.request, strategy, entry.place, [] if replays else None)
+            job.finish(strategy.result())
+        except BaseException as error:
+            job.fail(as_public_error(error))
+        return None
+
+    def _step(self, tasks: Sequence[Task]) -> None:
+        assert self._batch is not None
+        tokens = token_budget(self.running)
+        if not all(task.is_prefilled for task in tasks):
+            tasks = prefill(self._batch, tasks, tokens, self._turn)
+        if tasks:
+            max_scored = min(self._batch.max_scored, tokens)
+            decode(
+                self._batch, tasks, self._speculator, max_scored, self._turn, self._may_speculate
+            )
+
+    def _retire_finished(self) -> None:
+        for task in [task for task in self.running if task.job.future.done()]:
+            if not self._release(task):
+                return
+            self._speculator.forget(task.request)
+            task.request.forget_tree()
+            self._may_speculate = True
+
+    def _release(self, task: Task) -> bool:
+        """False if that failed, and the whole batch went with it."""
+        assert self._batch is not None
+        try:
+            self._batch.release(task.request)
+        except BaseException as error:
+            self._recover([task], error)
+            return False
+        self.running.remove(task)
+        return True
+
+    def _make_room(self) -> None:
+        """A KV cache cannot grow. Do without proposals first, and then without the newest task."""
+        if self._may_speculate and self._backend.has_draft_model:
+            self._may_speculate = False
+            return
+        task = self.running[-1]
+        if len(self.running) == 1 and task.request.was_preempted and not task.has_advanced:
+            task.job.fail(
+                InputError(
+                    "This request's output has outgrown the model's cache_bytes. Lower "
+                    "max_new_tokens or num_beams, or raise cache_bytes."
+                )
+            )
+        else:
+            self._preempt(task)
+
+    def _preempt(self, task: Task) -> None:
+        if self._release(task):
+            task.request.was_preempted = True
+            self._requeue([task])
+            self._full_at = self._counts()  # or it would return before the others took a step
+
+    def _recover(self, tasks: Sequence[Task], error: BaseException) -> None:
+        """The KV caches may be half written, so every task starts again from its tokens."""
+        if is_out_of_memory(error) and len(self.running) > 1:
+            self._max_tasks = len(self.running) // 2
+            self._backend.expire(0)
+        elif len(tasks) == 1:
+            tasks[0].job.fail(as_public_error(error))
+        else:
+            for task in tasks:
+                task.is_suspect = True
+        self._close_batch()
+        running, self.running = self.running, []
+        self._requeue(running)
+
+    def _requeue(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            task.lose_cache()
+            self._speculator.forget(task.request)
+        self.queue.put_back(tasks)
+
+    def _close_batch(self) -> None:
+        batch, self._batch = self._batch, None
+        if batch is not None:
+            batch.close()

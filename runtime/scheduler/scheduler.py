@@ -1,28 +1,38 @@
-"""Which thread decodes a call: the model's own, or in bulk one for each core."""
+"""The scheduler's front: it checks a call's jobs, and chooses the workers that run them."""
 
 import os
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
 
 from runtime.core import limits
 from runtime.core.errors import InputError, TercetError
+from runtime.core.optimizations import Optimizations
+from runtime.core.request import Request
 from runtime.core.step import Backend
 from runtime.scheduler.job import Job
+from runtime.scheduler.samples import split_job, split_request
 from runtime.scheduler.worker import CLOSED, Worker
 
-_SEQUENCES_PER_CORE = 32  # with fewer, reading the weights for each core costs more than it saves
+_SEQUENCES_PER_REPLICA = 32  # with fewer, each core's reading of the weights costs too much
 
 
 class Scheduler:
-    """Cores that share a step wait for each other and for the host; with a batch each, not."""
+    """One worker uses all the cores for each step.
 
-    def __init__(self, backend: Backend) -> None:
+    Bulk work goes to one single-threaded replica per core instead, which avoids synchronisation.
+    """
+
+    def __init__(self, backend: Backend, optimizations: Optimizations) -> None:
+        replicas = backend.replicas() if optimizations.replicas else []
         self._backend: Backend | None = backend
         self._process = os.getpid()
         self._lock = threading.Lock()
-        self._main = Worker(backend)
-        self._crew = [Worker(part) for part in backend.by_core()]
-        self._workers = [self._main, *self._crew]
+        self._main = Worker(backend, optimizations)
+        self._replicas = [Worker(replica, optimizations, len(replicas)) for replica in replicas]
+        self._workers = [self._main, *self._replicas]
+        self._bulk: set[Future[Any]] = set()  # the unfinished jobs of bulk calls
 
     @property
     def backend(self) -> Backend:
@@ -36,23 +46,30 @@ class Scheduler:
     def is_idle(self) -> bool:
         return not any(worker.busy for worker in self._workers)
 
-    def submit(self, jobs: Sequence[Job]) -> None:
+    def check_fits(self, request: Request) -> None:
+        """Refuse a request that the memory budget could not hold even if it ran alone."""
+        self.backend.check_fits(split_request(request)[0])
+
+    def submit(self, inputs: Sequence[Job]) -> None:
         """Queue one call's jobs."""
         _ = self.backend  # before the lock, which a fork may have copied while it was held
         if self._main.is_this_thread():
             raise TercetError("A logits_processor cannot call the model that is running it.")
+        jobs, call = [part for job in inputs for part in split_job(job)], object()
+        for job in jobs:
+            job.call = call
         # Like lengths waste least padding, and the short ones leave the batch full to the end.
-        ordered = sorted(jobs, key=lambda job: -job.request.size)
+        jobs.sort(key=lambda job: -job.request.size)
         with self._lock:
             _ = self.backend
             held = sum(worker.unfinished for worker in self._workers)
-            if held + len(jobs) > limits.MAX_QUEUED_INPUTS:
+            if held + len(inputs) > limits.MAX_QUEUED_INPUTS:
                 raise InputError(
                     f"More than {limits.MAX_QUEUED_INPUTS:,} inputs would be waiting. Try later."
                 )
             workers = sorted(self._workers_for(jobs), key=lambda worker: worker.unfinished)
             for index, worker in enumerate(workers[: len(jobs)]):
-                worker.submit(ordered[index :: len(workers)])
+                worker.submit(jobs[index :: len(workers)])
 
     def close(self) -> None:
         """Fail the calls in progress, and let go of the backend and the caches."""
@@ -63,11 +80,23 @@ class Scheduler:
                 worker.close()
 
     def _workers_for(self, jobs: Sequence[Job]) -> list[Worker]:
-        # A caller's code runs on one thread only. Otherwise whoever has the cores keeps them.
-        if not self._crew or any(job.request.options.processors for job in jobs):
-            return [self._main]
-        if any(worker.unfinished for worker in self._crew):
-            return self._crew
+        """A call joins whichever side has the cores. The replicas have them only for bulk work."""
+        count = len(self._replicas)
         sequences = sum(job.request.options.width for job in jobs)
-        is_bulk = min(sequences // _SEQUENCES_PER_CORE, len(jobs) // 4) >= len(self._crew)
-        return self._crew if is_bulk and not self._main.unfinished else [self._main]
+        is_bulk = min(sequences // _SEQUENCES_PER_REPLICA, len(jobs) // 4) >= count
+        wanted = self._bulk or (is_bulk and not self._main.unfinished)
+        if not (count and wanted and all(self._suits_a_replica(job.request) for job in jobs)):
+            return [self._main]
+        for job in jobs if is_bulk else ():
+            self._bulk.add(job.future)
+            job.future.add_done_callback(self._bulk.discard)
+        return self._replicas
+
+    def _suits_a_replica(self, request: Request) -> bool:
+        if request.options.processors:  # a caller's code runs on one thread only
+            return False
+        try:
+            self.backend.check_fits(request, 1 / len(self._replicas), worst_case=True)
+        except InputError:
+            return False
+        return True

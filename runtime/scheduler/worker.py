@@ -1,32 +1,35 @@
-"""A thread that runs a decoding loop, so that concurrent calls share its steps."""
+"""A thread that runs a scheduling loop, so that concurrent calls share its steps."""
 
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from operator import itemgetter
 from typing import Any
 
-from runtime.core.errors import DeviceError, TercetError, brief
+from runtime.core.errors import TercetError
+from runtime.core.optimizations import Optimizations
 from runtime.core.step import Backend
+from runtime.scheduler.failures import as_public_error
 from runtime.scheduler.job import Job
 from runtime.scheduler.loop import Loop
-from runtime.scheduler.thread import TaskThread
+from runtime.scheduler.thread import WorkerThread
 
 CLOSED = "This model is closed. Load it again to use it."
+IDLE_SECONDS = 300  # after which the prefix cache is emptied
 
-_OFFERED = 128  # how many waiting jobs the batch may choose from
+_POLL_SECONDS = 0.005  # while another batch holds the memory that the first waiting job needs
 
 
 class Worker:
-    def __init__(self, backend: Backend) -> None:
-        self._backend: Backend | None = backend
-        self._loop: Loop | None = None
-        self._thread = TaskThread()
-        self._lock = threading.Lock()
-        self._arrived: list[tuple[int, Job]] = []  # with its turn; guarded by the lock
-        self._waiting: list[tuple[int, Job]] = []  # the thread's own, in order of turn
-        self._turn = 0
+    def __init__(self, backend: Backend, optimizations: Optimizations, batches: int = 1) -> None:
         self.busy = False
+        self._backend: Backend | None = backend
+        self._optimizations = optimizations
+        self._batches = batches
+        self._loop: Loop | None = None
+        self._thread = WorkerThread(self._expire, IDLE_SECONDS)
+        self._lock = threading.Lock()
+        self._arrived: list[Sequence[Job]] = []  # by call; guarded by the lock
         self._unfinished: set[Future[Any]] = set()
 
     @property
@@ -37,12 +40,11 @@ class Worker:
         return self._thread.is_current()
 
     def submit(self, jobs: Sequence[Job]) -> None:
-        """Calls take turns, so that a long one holds no short one up."""
         for job in jobs:
             self._unfinished.add(job.future)
             job.future.add_done_callback(self._unfinished.discard)
         with self._lock:
-            self._arrived += enumerate(jobs, self._turn)
+            self._arrived.append(jobs)
             if not self.busy:
                 self._thread.submit(self._work)
                 self.busy = True
@@ -50,58 +52,49 @@ class Worker:
     def close(self) -> None:
         self._backend = None
         self._thread.stop()
-        self._loop = None
+        if not self.busy:  # otherwise the thread does this
+            self._abandon([], TercetError(CLOSED))
 
     def _work(self) -> None:
-        offered_at = -1  # how many were running when the batch last turned jobs away
         while True:
             with self._lock:
                 arrived, self._arrived = self._arrived, []
-                if not (arrived or self._waiting or (self._loop and self._loop.running)):
+                if not (arrived or self._has_work()):
                     self.busy = False
                     return
-            if arrived:
-                self._waiting = sorted(self._waiting + arrived, key=itemgetter(0))
-            joining: list[Job] = []
             try:
-                if (backend := self._backend) is None:
-                    raise TercetError(CLOSED)
-                loop = self._loop = self._loop or Loop(backend)
-                if self._waiting and (arrived or len(loop.running) != offered_at):
-                    joining = self._take(loop)
-                    if joining:
-                        loop.admit(joining)
-                    offered_at = len(loop.running) or -1
-                    joining = []
-                loop.step()
+                self._run_round(arrived)
             except BaseException as error:  # no caller may be left waiting
-                self._abandon(joining, error)
+                self._abandon(arrived, as_public_error(error))
 
-    def _take(self, loop: Loop) -> list[Job]:
-        offered = [entry for entry in self._waiting[:_OFFERED] if not entry[1].future.done()]
-        count = loop.batch.room([job.request for _, job in offered]) if offered else 0
-        self._waiting[:_OFFERED] = offered[count:]
-        if count:
-            self._turn = offered[count - 1][0]
-        return [job for _, job in offered[:count]]
+    def _has_work(self) -> bool:
+        return self._loop is not None and bool(self._loop.running or self._loop.queue)
 
-    def _abandon(self, joining: list[Job], error: BaseException) -> None:
-        """A step failed: drop the caches that it may have half written, and fail their jobs."""
-        jobs = [*joining, *(self._loop.running if self._loop else ())]
-        self._loop = None
-        if not jobs or self._backend is None:
-            jobs += [job for _, job in self._waiting]
-            self._waiting = []
-        if _is_out_of_memory(error):
-            error = DeviceError(
-                "The device ran out of memory. The model is still usable: try shorter inputs, "
-                f"fewer beams or a lower precision. ({brief(error)})"
-            )
-        for job in jobs:
-            job.fail(error)
+    def _run_round(self, arrived: Sequence[Sequence[Job]]) -> None:
+        loop = self._open_loop()
+        for jobs in arrived:
+            loop.queue.add_call(jobs)
+        loop.run_round()
+        if loop.is_blocked:
+            time.sleep(_POLL_SECONDS)
+        elif not self._has_work():
+            loop.rest()
 
+    def _open_loop(self) -> Loop:
+        """Apart from `_run_round`, whose frame an error's traceback may keep, with its locals."""
+        if (backend := self._backend) is None:
+            raise TercetError(CLOSED)
+        self._loop = self._loop or Loop(backend, self._optimizations, self._batches)
+        return self._loop
 
-def _is_out_of_memory(error: BaseException) -> bool:
-    # ONNX Runtime and torch report it as a runtime error that only its text tells apart.
-    signs = ("out of memory", "failed to allocate", "cannot allocate", "bad_alloc", "alloc_failed")
-    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
+    def _abandon(self, arrived: Sequence[Sequence[Job]], error: BaseException) -> None:
+        for jobs in arrived:
+            for job in jobs:
+                job.fail(error)
+        loop, self._loop = self._loop, None
+        if loop is not None:
+            loop.close(error)
+
+    def _expire(self) -> None:
+        if (backend := self._backend) is not None:
+            backend.expire(IDLE_SECONDS)

@@ -4,9 +4,12 @@ import threading
 
 import numpy as np
 
-from runtime.backends.fast.cuda.backend import GpuBackend
-from runtime.backends.sessions import Cpu, Gpu
+from runtime.backends.device import Cpu
+from runtime.backends.fast.cuda.backend import CudaBackend
+from runtime.backends.fast.cuda.gpu import Gpu
 from runtime.bundle.folder import Bundle
+from runtime.core.budget import MemoryBudget
+from runtime.core.optimizations import ALL
 from runtime.inputs.processor import BundleProcessor
 from runtime.model import BundleModel
 from runtime.text.tokenizer import Tokenizer
@@ -15,9 +18,9 @@ from runtime.text.tokenizer import Tokenizer
 class Binding:
     """Records what is bound, so that a capture can freeze it."""
 
-    def __init__(self, gpu):
+    def __init__(self):
         self.calls = []
-        self._gpu = gpu
+        self.reads_the_host = False
 
     def __getattr__(self, method):
         if not method.startswith("bind_"):
@@ -37,7 +40,7 @@ class Session:
         self.get_outputs = session.get_outputs
 
     def io_binding(self):
-        return Binding(self._gpu)
+        return Binding()
 
     def release_captured_graph(self, graph_id):
         self._frozen[graph_id] = None
@@ -46,7 +49,7 @@ class Session:
         graph_id = int(options.get_run_config_entry("gpu_graph_id")) if options else 0
         calls, times = list(binding.calls), 1
         if self._capture and graph_id != -1:
-            assert not any(method == "bind_cpu_input" for method, _ in calls), "a host copy"
+            assert not binding.reads_the_host, "a host copy"
             assert not any(m == "bind_output" and len(a) < 6 for m, a in calls), "no fixed output"
             if graph_id not in self._frozen:
                 self._gpu.on_capture()
@@ -61,8 +64,6 @@ class Session:
         binding.last = self._session.io_binding()
         for method, arguments in calls:
             getattr(binding.last, method)(*arguments)
-            if method == "bind_cpu_input":
-                self._gpu.to_device += arguments[1].nbytes
         for _ in range(times):
             self._session.run_with_iobinding(binding.last)
 
@@ -81,6 +82,13 @@ class EmulatedGpu(Gpu):
     def open(self, graph, optimize="none", capture=False):
         return Session(self, Cpu(1).open(graph, optimize), capture)
 
+    def bind(self, session, inputs):
+        binding = super().bind(session, inputs)
+        arrays = [value for value in inputs.values() if isinstance(value, np.ndarray)]
+        binding.reads_the_host = bool(arrays)
+        self.to_device += sum(array.nbytes for array in arrays)
+        return binding
+
     def allocate(self, shape, dtype):
         value = super().allocate(shape, dtype)
         value.update_inplace(np.full(shape, 77, dtype))  # fresh device memory is not zeroed
@@ -96,9 +104,10 @@ class EmulatedGpu(Gpu):
         return array
 
 
-def load_on(gpu, folder):
+def load_on(gpu, folder, cache_bytes=8 << 30):
     bundle = Bundle.open(folder)
     manifest = bundle.manifest
     tokenizer = Tokenizer(manifest.tokenizer, bundle.file)
     processor = BundleProcessor(manifest.network, tokenizer, manifest.generation)
-    return BundleModel(bundle, GpuBackend(bundle, gpu), processor)
+    backend = CudaBackend(bundle, gpu, MemoryBudget(cache_bytes), ALL)
+    return BundleModel(bundle, backend, processor, ALL)

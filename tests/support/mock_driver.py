@@ -33,6 +33,7 @@ _BODIES = {
     "cudaGetDevice": "(int *n) { *n = 0;",
     "cudaGetDeviceCount": "(int *n) { *n = 1;",
     "cuDeviceGetCount": "(int *n) { *n = 1;",
+    "cuDeviceTotalMem_v2": "(size_t *n) { *n = 1ul << 34;",
     "cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags": "(int *n) { *n = 1;",
     "cudaMemGetInfo": "(size_t *free, size_t *total) { *free = *total = 1ul << 34;",
     "cudaDeviceGetAttribute": "(int *n, int at) { *n = at == 75 ? 8 : at == 76 ? 0 : 65535;",
@@ -58,7 +59,9 @@ static int capturing;
 
 def build(folder, libraries=None):
     """Write the libraries that the provider links to, or some of them, for LD_LIBRARY_PATH."""
-    symbols = collections.defaultdict(set, {"libcuda.so.1": {"cuInit", "cuDeviceGetCount"}})
+    symbols = collections.defaultdict(
+        set, {"libcuda.so.1": {"cuInit", "cuDeviceGet", "cuDeviceGetCount", "cuDeviceTotalMem_v2"}}
+    )
     symbols["libcurand.so.10"] = set()
     for line in subprocess.check_output(["nm", "-D", "-u", PROVIDER], text=True).splitlines():
         name, _, library = line.split()[-1].partition("@")

@@ -7,10 +7,13 @@ from unittest import mock
 import numpy as np
 import onnxruntime
 
+from runtime.backends.device import _LEVELS
 from runtime.backends.fast.backend import optimization
 from runtime.backends.fast.cuda import backend as cuda
-from runtime.backends.sessions import _LEVELS, CUDA_PROVIDER, Gpu
+from runtime.backends.fast.cuda.gpu import CUDA_PROVIDER, Gpu
 from runtime.bundle.folder import Bundle
+from runtime.core.budget import MemoryBudget
+from runtime.core.optimizations import ALL
 from runtime.core.options import Options
 from runtime.core.request import Request
 from runtime.core.scores import Share
@@ -36,7 +39,7 @@ def nodes_out_of_place(bundle, name):
 
 def take_steps(bundle):
     with mock.patch.object(cuda, "prove"):  # the scores are meaningless
-        backend = cuda.GpuBackend(bundle, Gpu(0))
+        backend = cuda.CudaBackend(bundle, Gpu(0), MemoryBudget(1 << 30), ALL)
     batch, has_encoder = backend.open(), bundle.manifest.network.has_encoder
     requests = [Request([5] * size * has_encoder, [5], 1, 999, Options()) for size in (3, 4, 5)]
     batch.admit(requests)
@@ -48,6 +51,8 @@ def take_steps(bundle):
         if at == 3:
             batch.release(requests[0])
             del chains[requests[0]]
+    if has_encoder:
+        backend.encoder.encode_by_stages(Request([5] * 9, [5], 1, 9, Options()), 3)
     backend.memory.mix([Share(scores.table, [0], [0.0], 1.0)], len(scores.logits()), mean=True)
     return backend.captures.enabled
 

@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 from onnx import TensorProto
+from onnx_ir import Value
 
 from convert.emit.onnx.fused_ops import Append, CachedAttention, FusedOps, Storage, cached_head_size
-from convert.emit.onnx.graph import MICROSOFT, Graph
+from convert.emit.onnx.graph import MICROSOFT, Graph, inputs_to
 from convert.emit.onnx.quantized_matmul import StoredInt8
 from convert.network.architecture import Attention
 from convert.network.biases import MASKED
@@ -13,11 +14,11 @@ from convert.network.transformer import scaled
 
 
 class _Source(NamedTuple):
-    goes_by_length: str
-    last_slots: str
-    slots: str
-    bias: str  # for the operator that takes no mask
-    nothing: str = ""  # the keys and values to add
+    goes_by_length: Value
+    last_slots: Value
+    slots: Value
+    bias: Value  # for the operator that takes no mask
+    nothing: Value | None = None  # the keys and values to add
 
 
 class CpuOps(FusedOps):
@@ -27,16 +28,16 @@ class CpuOps(FusedOps):
 
     def __init__(self, graph: Graph, storage: Storage) -> None:
         super().__init__(graph, storage)
-        self._sources: dict[str, _Source] = {}  # by their mask
-        self._lengths: list[str] = []
-        self._angles: list[str] = []
+        self._sources: dict[Value, _Source] = {}  # by their mask
+        self._lengths: list[Value] = []
+        self._angles: list[Value] = []
 
-    def add(self, a: str, b: str | int) -> str:
-        if isinstance(b, str) and b in self.by_row:
+    def add(self, a: Value, b: Value | int) -> Value:
+        if isinstance(b, Value) and b in self.by_row:
             return self.graph.op("GatedAdd", a, *self.by_row[b], domain=MICROSOFT)
         return super().add(a, b)
 
-    def source_bias(self, mask: str, ids: str) -> str:
+    def source_bias(self, mask: Value, ids: Value) -> Value:
         op = self.graph.op
         last = op("ArgMax", mask, axis=1, keepdims=0, select_last_index=1)
         # This many ones mean that all padding is on the right, and each row has one new token.
@@ -48,26 +49,28 @@ class CpuOps(FusedOps):
         )
         return padding
 
-    def attend(self, query: str, key: str, value: str, bias: str, attention: Attention) -> str:
+    def attend(
+        self, query: Value, key: Value, value: Value, bias: Value, attention: Attention
+    ) -> Value:
         graph, heads, source = self.graph, attention.heads, self._sources.get(bias)
         if attention.kv_heads != heads:
             return super().attend(query, key, value, source.bias if source else bias, attention)
         query = scaled(self, query, attention.scale)  # one token's kernel needs a scale of one
         settings: dict[str, Any] = {"domain": MICROSOFT, "num_heads": heads, "scale": 1.0}
         if source is None:
-            return graph.op("MultiHeadAttention", query, key, value, "", "", bias, **settings)
+            return graph.op("MultiHeadAttention", query, key, value, None, None, bias, **settings)
 
-        def masked() -> list[str]:
-            inputs = query, key, value, "", bias
+        def masked() -> list[Value]:
+            inputs = query, key, value, None, bias
             return [graph.op("MultiHeadAttention", *inputs, mask_filter_value=MASKED, **settings)]
 
         if cached_head_size(attention) != attention.head_size:
             return masked()[0]
-        if not source.nothing:
+        if source.nothing is None:
             nothing = graph.op("Slice", query, *map(graph.literal, ([0], [0], [1])))
             source = self._sources[bias] = source._replace(nothing=nothing)
 
-        def by_length() -> list[str]:
+        def by_length() -> list[Value]:
             """Short sources do not pay for a long one's padding. It takes one token in a row."""
             inputs = query, *[source.nothing] * 2, key, value, source.last_slots, source.slots
             return [
@@ -76,14 +79,14 @@ class CpuOps(FusedOps):
 
         return graph.either(source.goes_by_length, by_length, masked)[0]
 
-    def _int8_matmul(self, x: str, weights: StoredInt8, is_head: bool) -> str:
+    def _int8_matmul(self, x: Value, weights: StoredInt8, is_head: bool) -> Value:
         if self.plan.is_draft:
             return weights.dynamic_matmul(self.graph, x)
         is_large = is_head or not self.is_step
         y, self.by_row[y] = weights.integer_matmul(self.graph, x, is_large=is_large)
         return y
 
-    def _append_and_attend(self, step: CachedAttention) -> list[str]:
+    def _append_and_attend(self, step: CachedAttention) -> list[Value]:
         append, attention, graph = step.append, step.attention, self.graph
         if not self._lengths:
             last_slots = self.add(self.add(append.past_lengths, append.new_lengths), -1)
@@ -91,17 +94,25 @@ class CpuOps(FusedOps):
             self._lengths = self._as_int32(last_slots, slots, append.new_lengths)
         last, total, new = self._lengths
         # It can split its inputs and, for most head sizes, rotate them, which saves those nodes.
-        parts, angles = list(step[:3]), ["", "", ""]
-        turned = graph.inputs_to("RotaryEmbedding", step.query)
+        parts = list(step[:3])
+        turned = inputs_to("RotaryEmbedding", step.query)
         if rotates := bool(turned) and attention.head_size % 16 == 0:
-            parts[:2] = turned[0], graph.inputs_to("RotaryEmbedding", step.key)[0]
-            self._angles = angles = self._angles or self._as_tables(turned[1], turned[2], append)
-        joined, *others = {tuple(graph.inputs_to("Split", part)) for part in parts}
-        if joined and not others:
-            parts = [joined[0], "", ""]
+            parts[:2] = turned[0], inputs_to("RotaryEmbedding", step.key)[0]
+            self._angles = self._angles or self._as_tables(turned[1], turned[2], append)
+        joined, *others = {tuple(inputs_to("Split", part)) for part in parts}
+        qkv = [joined[0], None, None] if joined and not others else parts
         return graph.ops(
             "GroupQueryAttention",
-            [*parts, *step.past, last, total, *angles, step.bias, *[""] * 5, new],
+            [
+                *qkv,
+                *step.past,
+                last,
+                total,
+                *(self._angles if rotates else [None] * 3),
+                step.bias,
+                *[None] * 5,
+                new,
+            ],
             3,
             domain=MICROSOFT,
             num_heads=attention.heads,
@@ -110,7 +121,7 @@ class CpuOps(FusedOps):
             do_rotary=int(rotates),
         )
 
-    def _as_tables(self, cos: str, sin: str, append: Append) -> list[str]:
+    def _as_tables(self, cos: Value, sin: Value, append: Append) -> list[Value]:
         """A row for each token, then as many unread ones as it insists on; and each token's row."""
         op, literal = self.graph.op, self.graph.literal
         pads = self.concat(
@@ -120,5 +131,5 @@ class CpuOps(FusedOps):
         rows = op("Reshape", self.indices(tables[0], 0), op("Shape", cos, end=2))
         return [*(op("Pad", table, pads) for table in tables), rows]
 
-    def _as_int32(self, *values: str) -> list[str]:
+    def _as_int32(self, *values: Value) -> list[Value]:
         return [self.graph.op("Cast", value, to=TensorProto.INT32) for value in values]

@@ -1,5 +1,7 @@
 """The fast layout's operators on CUDA."""
 
+from onnx_ir import Value
+
 from convert.emit.onnx.fused_ops import CachedAttention, FusedOps, cached_head_size
 from convert.emit.onnx.quantized_matmul import StoredInt8
 
@@ -9,10 +11,10 @@ class CudaOps(FusedOps):
 
     has_fp16 = True
 
-    def _int8_matmul(self, x: str, weights: StoredInt8, is_head: bool) -> str:
+    def _int8_matmul(self, x: Value, weights: StoredInt8, is_head: bool) -> Value:
         return weights.matmul_as_blocks(self.graph, x)
 
-    def _append_and_attend(self, step: CachedAttention) -> list[str]:
+    def _append_and_attend(self, step: CachedAttention) -> list[Value]:
         attention, op = step.attention, self.graph.op
         heads, kv_heads = attention.heads, attention.kv_heads
         present = [

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from onnx_ir import Value
 
 from convert.emit.emitted import Emitted
 from convert.emit.onnx.cpu_ops import CpuOps
@@ -23,6 +24,7 @@ from convert.emit.onnx.fused_ops import (
 from convert.emit.onnx.graph import Graph
 from convert.emit.onnx.lm_head import output_scores
 from convert.emit.onnx.shortlist import output_scores_or_shortlist
+from convert.emit.onnx.staged_encoder import encode_in_stages
 from convert.emit.onnx.weight_file import WEIGHTS_FILE, WeightFile
 from convert.network import transformer
 from convert.network.architecture import Architecture, Attention
@@ -85,8 +87,8 @@ def _encoder(ops: FusedOps, architecture: Architecture) -> None:
     assert stack is not None
     ids = graph.input("input_ids", np.int64, ["batch", "source"])
     mask = graph.input("attention_mask", np.int64, ["batch", "source"])
-    axes: list[int | str] = ["batch", "source", stack.embedding.shape[1]]
-    graph.output("last_hidden_state", transformer.encode(ops, stack, ids, mask), np.float32, axes)
+    hidden = encode_in_stages(ops, stack, ids, mask)
+    graph.output("last_hidden_state", hidden, np.float32, ["batch", "tokens", "width"])
 
 
 def _decoder_init(ops: FusedOps, architecture: Architecture) -> None:
@@ -117,7 +119,7 @@ def _step(ops: FusedOps, architecture: Architecture) -> None:
         source = transformer.Source(_cache_inputs(graph, "cross", cross, "source"), bias)
     biases, present = Biases(ops, append.distances, causal=True), []
 
-    def attend(index: int, attention: Attention, query: str, key: str, value: str) -> str:
+    def attend(index: int, attention: Attention, query: Value, key: Value, value: Value) -> Value:
         cache, bias = past[2 * index : 2 * index + 2], biases.of(attention)
         step = CachedAttention(query, key, value, cache, bias, attention, append)
         mixed, *planes = ops.attend_cached(step)
@@ -127,7 +129,7 @@ def _step(ops: FusedOps, architecture: Architecture) -> None:
     head = architecture.head
     width = head.weight.shape[1]
 
-    def select(x: str) -> str:
+    def select(x: Value) -> Value:
         return ops.unsqueeze(graph.op("Gather", ops.reshape(x, [-1, width]), scored), 0)
 
     stack = architecture.decoder
@@ -141,7 +143,7 @@ def _step(ops: FusedOps, architecture: Architecture) -> None:
         graph.output(name, plane, np.float32, _axes(own, "capacity"))
 
 
-def _cache_inputs(graph: Graph, prefix: str, shape: CacheShape, slots: str) -> list[str]:
+def _cache_inputs(graph: Graph, prefix: str, shape: CacheShape, slots: str) -> list[Value]:
     names = cache_names(prefix, shape.layers)
     return [graph.input(name, np.float32, _axes(shape, slots)) for name in names]
 

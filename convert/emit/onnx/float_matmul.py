@@ -1,6 +1,7 @@
-"""The fast layout's table lookups, and its matrix products in fp32 and fp16."""
+"""The fast layout's table lookups, and its matmuls in fp32 and fp16."""
 
 from onnx import TensorProto
+from onnx_ir import Value
 
 from convert.emit.onnx.graph import Graph
 from convert.network.architecture import Weight
@@ -12,22 +13,22 @@ def table_key(table: Weight, precision: Precision) -> str:
     return table.name if precision == "fp32" else f"{table.name}.fp16"
 
 
-def stored_table(graph: Graph, table: Weight, precision: Precision, alias: str = "") -> str:
+def stored_table(graph: Graph, table: Weight, precision: Precision, alias: str = "") -> Value:
     dtype = FLOAT_TYPES[precision]
     return graph.weight(table_key(table, precision), lambda: table.load().to(dtype), alias)
 
 
-def look_up(graph: Graph, table: Weight, precision: Precision, ids: str) -> str:
+def look_up(graph: Graph, table: Weight, precision: Precision, ids: Value) -> Value:
     rows = graph.op("Gather", stored_table(graph, table, precision), ids)
     return rows if precision == "fp32" else graph.op("Cast", rows, to=TensorProto.FLOAT)
 
 
 def float_matmul(
-    graph: Graph, x: str, weight: Weight, precision: Precision, *, is_table: bool, has_fp16: bool
-) -> str:
-    """Where a provider has no fast fp16 product, the weight is widened as the graph loads."""
+    graph: Graph, x: Value, weight: Weight, precision: Precision, *, is_table: bool, has_fp16: bool
+) -> Value:
+    """Where a provider has no fast fp16 matmul, the weight is widened as the graph loads."""
     if is_table:
-        # Packing reads the whole table. With a mapping of its own, that is let go afterwards.
+        # Under its own name, ONNX Runtime packs the table for the matmul, and lookups keep theirs.
         matrix = stored_table(graph, weight, precision, alias=".head")
     elif precision == "fp32":
         matrix = graph.weight(f"{weight.name}.T", lambda: weight.load().T)

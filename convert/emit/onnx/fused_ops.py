@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
 
+from onnx_ir import Value
 from torch import Tensor
 
 from convert.emit.onnx.float_matmul import float_matmul, look_up
-from convert.emit.onnx.graph import MICROSOFT, Graph
+from convert.emit.onnx.graph import MICROSOFT, Graph, inputs_to
 from convert.emit.onnx.ops import OnnxOps
 from convert.emit.onnx.quantized_linears import Parts, rotate, store_as_they_are, store_rounded
 from convert.emit.onnx.quantized_matmul import ByRow, StoredBlocks, StoredInt8
@@ -25,17 +26,17 @@ FAST_OPSET = 24
 class Append(NamedTuple):
     """Where a step's tokens go in each row of the cache."""
 
-    past_lengths: str
-    new_lengths: str
-    distances: str
+    past_lengths: Value
+    new_lengths: Value
+    distances: Value
 
 
 class CachedAttention(NamedTuple):
-    query: str
-    key: str
-    value: str
-    past: Sequence[str]  # the cache's keys and values
-    bias: str
+    query: Value
+    key: Value
+    value: Value
+    past: Sequence[Value]  # the cache's keys and values
+    bias: Value
     attention: Attention
     append: Append
 
@@ -65,14 +66,14 @@ class FusedOps(OnnxOps, ABC):
         super().__init__(graph, storage.tables)
         self.storage = storage
         self.plan = storage.plan
-        self.by_row: dict[str, ByRow] = {}  # products whose last step the next operator may take
-        self._rms_norms: dict[str, tuple[str, Norm]] = {}  # what each such value was made from
+        self.by_row: dict[Value, ByRow] = {}  # products whose last step the next operator may take
+        self._rms_norms: dict[Value, tuple[Value, Norm]] = {}  # what each such value was made from
 
-    def embed(self, table: Weight, ids: str) -> str:
+    def embed(self, table: Weight, ids: Value) -> Value:
         precision = self.plan.of_table(table) if table in self.tables else "fp32"
         return look_up(self.graph, table, precision, ids)
 
-    def linears(self, x: str, layers: Sequence[Linear]) -> list[str]:
+    def linears(self, x: Value, layers: Sequence[Linear]) -> list[Value]:
         outputs = []
         for precision, group in groupby(layers, lambda layer: self.plan.of(layer.weight)):
             alike = tuple(group)
@@ -89,7 +90,7 @@ class FusedOps(OnnxOps, ABC):
                 outputs += self.split(self.add_bias(y, join(part)), part)
         return outputs
 
-    def norm(self, x: str, norm: Norm) -> str:
+    def norm(self, x: Value, norm: Norm) -> Value:
         if norm.bias is not None:
             return super().norm(x, norm)
         weight = self.constant(norm.weight)
@@ -97,50 +98,52 @@ class FusedOps(OnnxOps, ABC):
         self._rms_norms[y] = (x, norm)
         return y
 
-    def activate(self, x: str, activation: Activation) -> str:
+    def activate(self, x: Value, activation: Activation) -> Value:
         if activation == "relu":
             return super().activate(x, activation)
         if activation == "silu":
             return self.graph.op("QuickGelu", x, domain=MICROSOFT, alpha=1.0)
-        if activation == "gelu" and (biased := self.graph.inputs_to("Add", x)):
+        if activation == "gelu" and (biased := inputs_to("Add", x)):
             return self.graph.op("BiasGelu", *biased, domain=MICROSOFT)
         return self.graph.op("Gelu", x, approximate="none" if activation == "gelu" else "tanh")
 
-    def rotate(self, x: str, cos: str, sin: str, heads: int, head_size: int) -> str:
+    def rotate(self, x: Value, cos: Value, sin: Value, heads: int, head_size: int) -> Value:
         return self.graph.op("RotaryEmbedding", x, cos, sin, num_heads=heads)
 
-    def attend(self, query: str, key: str, value: str, bias: str, attention: Attention) -> str:
+    def attend(
+        self, query: Value, key: Value, value: Value, bias: Value, attention: Attention
+    ) -> Value:
         query = self.heads_first(query, attention.heads)
         mixed = self.graph.op("Attention", query, key, value, bias, scale=float(attention.scale))
         return self.tokens_first(mixed)
 
-    def source_bias(self, mask: str, ids: str) -> str:
+    def source_bias(self, mask: Value, ids: Value) -> Value:
         """What hides a source's padding from the decoder's `ids`."""
-        bias: str = padding_bias(self, mask, ids)
+        bias: Value = padding_bias(self, mask, ids)
         return bias
 
-    def attend_cached(self, step: CachedAttention) -> list[str]:
+    def attend_cached(self, step: CachedAttention) -> list[Value]:
         """Append the keys and values, and attend. Gives the result, then the cache's two planes."""
         size, padded = step.attention.head_size, cached_head_size(step.attention)
         query, key, value = (self._resize_heads(part, size, padded) for part in step[:3])
         mixed, *present = self._append_and_attend(step._replace(query=query, key=key, value=value))
         return [self._resize_heads(mixed, padded, size), *present]
 
-    def heads_first(self, x: str, heads: int) -> str:
+    def heads_first(self, x: Value, heads: int) -> Value:
         return self.permute(self.regroup(x, (heads, -1)), (0, 2, 1, 3))
 
-    def tokens_first(self, x: str) -> str:
+    def tokens_first(self, x: Value) -> Value:
         return self.regroup(self.permute(x, (0, 2, 1, 3)), (-1,))
 
     @abstractmethod
-    def _append_and_attend(self, step: CachedAttention) -> list[str]: ...
+    def _append_and_attend(self, step: CachedAttention) -> list[Value]: ...
 
     @abstractmethod
-    def _int8_matmul(self, x: str, weights: StoredInt8, is_head: bool) -> str: ...
+    def _int8_matmul(self, x: Value, weights: StoredInt8, is_head: bool) -> Value: ...
 
     def _quantized_matmuls(
-        self, x: str, layers: Sequence[Linear], precision: Precision
-    ) -> list[tuple[Sequence[Linear], str]]:
+        self, x: Value, layers: Sequence[Linear], precision: Precision
+    ) -> list[tuple[Sequence[Linear], Value]]:
         joined, stored, file = join(layers), self.storage.quantized, self.graph.weights
         rounding = self.plan.roundings.get(joined.name) or Rounding(precision)
         if joined.name not in stored and self.plan.as_stored:
@@ -152,14 +155,14 @@ class FusedOps(OnnxOps, ABC):
         if rounding.transform.rotated:  # the head reads [scored, width]
             x = rotate(self, x, rank=2 if is_head else 3, width=joined.weight.shape[1])
 
-        def matmul(weights: StoredBlocks | StoredInt8) -> str:
+        def matmul(weights: StoredBlocks | StoredInt8) -> Value:
             if isinstance(weights, StoredBlocks):
                 return weights.matmul(self.graph, x)
             return self._int8_matmul(x, weights, is_head)
 
         return [(part, matmul(weights)) for part, weights in stored[joined.name]]
 
-    def _smooth(self, x: str, layer: Linear, smoothing: Tensor | None) -> str:
+    def _smooth(self, x: Value, layer: Linear, smoothing: Tensor | None) -> Value:
         if smoothing is None:
             return x
         key = f"{layer.name}.smoothing"
@@ -169,7 +172,7 @@ class FusedOps(OnnxOps, ABC):
         gain = Weight.of(f"{key}.gain", norm.weight.load() * smoothing)
         return self.norm(before, replace(norm, weight=gain))
 
-    def _resize_heads(self, x: str, size: int, new_size: int) -> str:
+    def _resize_heads(self, x: Value, size: int, new_size: int) -> Value:
         if size == new_size:
             return x
         pads = self.graph.literal([0] * 7 + [new_size - size])  # a negative pad cuts

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from onnx_ir import Value
 
 from convert.emit.onnx.float_matmul import look_up
 from convert.emit.onnx.fused_ops import FusedOps
@@ -17,26 +18,26 @@ _GROUP_SIZES = range(64, 15, -1)
 
 
 class Ranking(NamedTuple):
-    top_ids: str
-    top_logits: str
-    log_sum_exp: str
-    logits: str
+    top_ids: Value
+    top_logits: Value
+    log_sum_exp: Value
+    logits: Value
 
 
 class QuantizedLogits(NamedTuple):
     """A quantized head's logits, before a factor and a term that all of a row's share."""
 
-    estimates: str
-    factor: str | None
-    term: str | None
+    estimates: Value
+    factor: Value | None
+    term: Value | None
 
-    def logits(self, ops: FusedOps, estimates: str) -> str:
+    def logits(self, ops: FusedOps, estimates: Value) -> Value:
         """From some of each row's estimates, or all."""
         scaled = ops.multiply(estimates, self.factor) if self.factor else estimates
         return ops.add(scaled, self.term or 0)
 
 
-def quantized_logits(ops: FusedOps, head: Linear, hidden: str) -> QuantizedLogits | None:
+def quantized_logits(ops: FusedOps, head: Linear, hidden: Value) -> QuantizedLogits | None:
     """None unless the head is quantized. `hidden` is [scored, width]."""
     table = head.weight
     if ops.plan.of(table) in FLOAT_TYPES:
@@ -50,7 +51,7 @@ def quantized_logits(ops: FusedOps, head: Linear, hidden: str) -> QuantizedLogit
     return QuantizedLogits(estimates, factor, ops.graph.op("MatMul", hidden, centre))
 
 
-def rank_head(ops: FusedOps, head: Linear, hidden: str, rough: QuantizedLogits | None) -> Ranking:
+def rank_head(ops: FusedOps, head: Linear, hidden: Value, rough: QuantizedLogits | None) -> Ranking:
     graph, count = ops.graph, min(CANDIDATES, head.weight.shape[0])
     if rough is None:
         (logits,) = ops.linears(hidden, [head])
@@ -64,7 +65,7 @@ def rank_head(ops: FusedOps, head: Linear, hidden: str, rough: QuantizedLogits |
     return ranking(graph, logits, *in_order(graph, values, ids, count))
 
 
-def logits_of_tokens(ops: FusedOps, head: Linear, hidden: str, ids: str) -> str:
+def logits_of_tokens(ops: FusedOps, head: Linear, hidden: Value, ids: Value) -> Value:
     """For each row of `hidden`, the logits of its own few `ids`, from the head's table."""
     graph = ops.graph
     rows = look_up(graph, head.weight, ops.plan.of_table(head.weight), ids)
@@ -72,12 +73,12 @@ def logits_of_tokens(ops: FusedOps, head: Linear, hidden: str, ids: str) -> str:
     return logits if head.bias is None else ops.add(logits, ops.embed(head.bias, ids))
 
 
-def top_candidates(graph: Graph, logits: str, count: str) -> list[str]:
+def top_candidates(graph: Graph, logits: Value, count: Value) -> list[Value]:
     """Their values and their indices, best first."""
     return graph.ops("TopK", [logits, count], 2)
 
 
-def top_by_groups(graph: Graph, logits: str, count: int, vocab_size: int) -> list[str]:
+def top_by_groups(graph: Graph, logits: Value, count: int, vocab_size: int) -> list[Value]:
     """`top_candidates`, from the groups with the best maxima alone: quicker for many rows."""
     op, literal = graph.op, graph.literal
     sizes = [size for size in _GROUP_SIZES if vocab_size % size == 0]
@@ -93,12 +94,12 @@ def top_by_groups(graph: Graph, logits: str, count: int, vocab_size: int) -> lis
     return [values, op("Add", op("Mul", group, size), op("Mod", places, size))]
 
 
-def in_order(graph: Graph, values: str, ids: str, count: int) -> tuple[str, str]:
+def in_order(graph: Graph, values: Value, ids: Value, count: int) -> tuple[Value, Value]:
     values, order = top_candidates(graph, values, graph.literal([count]))
     return values, graph.op("GatherElements", ids, order, axis=1)
 
 
-def ranking(graph: Graph, logits: str, values: str, ids: str) -> Ranking:
+def ranking(graph: Graph, logits: Value, values: Value, ids: Value) -> Ranking:
     # The best logit minus its log-probability. ReduceLogSumExp is several times slower on the CPU,
     # and reductions need cuDNN on CUDA.
     op, first = graph.op, graph.literal(0)
@@ -114,7 +115,7 @@ def output_ranking(graph: Graph, found: Ranking, count: int | str, vocab_size: i
     graph.output("logits", found.logits, np.float32, ["ranked", vocab_size])
 
 
-def output_scores(ops: FusedOps, head: Linear, hidden: str) -> None:
+def output_scores(ops: FusedOps, head: Linear, hidden: Value) -> None:
     vocab_size = head.weight.shape[0]
     found = rank_head(ops, head, hidden, quantized_logits(ops, head, hidden))
     output_ranking(ops.graph, found, min(CANDIDATES, vocab_size), vocab_size)

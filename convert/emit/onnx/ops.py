@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from onnx import TensorProto
+from onnx_ir import Value
 
 from convert.emit.onnx.graph import Graph
 from convert.network.architecture import Activation, Attention, Linear, Norm, Weight, join
@@ -17,32 +18,32 @@ class OnnxOps:
         self.graph = graph
         self.tables = tables  # the embeddings, whose stored rows a tied head must share
 
-    def constant(self, weight: Weight) -> str:
+    def constant(self, weight: Weight) -> Value:
         return self.graph.weight(weight.name, weight.load)
 
-    def embed(self, table: Weight, ids: str) -> str:
+    def embed(self, table: Weight, ids: Value) -> Value:
         return self.graph.op("Gather", self.constant(table), ids)
 
-    def linears(self, x: str, layers: Sequence[Linear]) -> list[str]:
+    def linears(self, x: Value, layers: Sequence[Linear]) -> list[Value]:
         joined = join(layers)
         return self.split(self.add_bias(self._matmul(x, joined), joined), layers)
 
-    def _matmul(self, x: str, layer: Linear) -> str:
+    def _matmul(self, x: Value, layer: Linear) -> Value:
         weight, graph = layer.weight, self.graph
         if weight in self.tables:
             return graph.op("MatMul", x, graph.op("Transpose", self.constant(weight)))
         return graph.op("MatMul", x, graph.weight(f"{weight.name}.T", lambda: weight.load().T))
 
-    def add_bias(self, x: str, layer: Linear) -> str:
+    def add_bias(self, x: Value, layer: Linear) -> Value:
         return x if layer.bias is None else self.add(x, self.constant(layer.bias))
 
-    def split(self, x: str, layers: Sequence[Linear]) -> list[str]:
+    def split(self, x: Value, layers: Sequence[Linear]) -> list[Value]:
         if len(layers) == 1:
             return [x]
         sizes = self.graph.literal([layer.weight.shape[0] for layer in layers])
         return self.graph.ops("Split", [x, sizes], len(layers), axis=-1)
 
-    def norm(self, x: str, norm: Norm) -> str:
+    def norm(self, x: Value, norm: Norm) -> Value:
         op, weight = self.graph.op, self.constant(norm.weight)
         if norm.bias is not None:
             bias = self.constant(norm.bias)
@@ -52,7 +53,7 @@ class OnnxOps:
         root = op("Sqrt", op("Add", mean, self._operand(float(norm.epsilon))))
         return op("Mul", op("Div", x, root), weight)
 
-    def activate(self, x: str, activation: Activation) -> str:
+    def activate(self, x: Value, activation: Activation) -> Value:
         op = self.graph.op
         if activation == "relu":
             return op("Relu", x)
@@ -65,53 +66,53 @@ class OnnxOps:
             curve = op("Tanh", self.multiply(cubic, math.sqrt(2 / math.pi)))
         return op("Mul", self.multiply(x, 0.5), op("Add", curve, self._operand(1.0)))
 
-    def add(self, a: str, b: str | int) -> str:
+    def add(self, a: Value, b: Value | int) -> Value:
         return a if b == 0 else self.graph.op("Add", a, self._operand(b))
 
-    def subtract(self, a: str, b: str) -> str:
+    def subtract(self, a: Value, b: Value) -> Value:
         return self.graph.op("Sub", a, b)
 
-    def multiply(self, a: str, b: str | float) -> str:
+    def multiply(self, a: Value, b: Value | float) -> Value:
         return self.graph.op("Mul", a, self._operand(b))
 
-    def clip(self, x: str, low: int, high: int) -> str:
+    def clip(self, x: Value, low: int, high: int) -> Value:
         return self.graph.op("Clip", x, self._operand(low), self._operand(high))
 
-    def differs(self, ids: str, token: int) -> str:
+    def differs(self, ids: Value, token: int) -> Value:
         op = self.graph.op
         return op("Cast", op("Not", op("Equal", ids, self._operand(token))), to=TensorProto.INT64)
 
-    def running_sum(self, x: str) -> str:
+    def running_sum(self, x: Value) -> Value:
         return self.graph.op("CumSum", x, self._operand(1))
 
-    def length(self, x: str, axis: int) -> str:
+    def length(self, x: Value, axis: int) -> Value:
         return self.graph.op("Gather", self.graph.op("Shape", x), self._operand(axis))
 
-    def indices(self, x: str, axis: int) -> str:
+    def indices(self, x: Value, axis: int) -> Value:
         bounds = (self._operand(0), self.length(x, axis), self._operand(1))
         return self.unsqueeze(self.graph.op("Range", *bounds), 0)
 
-    def unsqueeze(self, x: str, axis: int) -> str:
+    def unsqueeze(self, x: Value, axis: int) -> Value:
         return self.graph.op("Unsqueeze", x, self.graph.literal([axis]))
 
-    def permute(self, x: str, order: Sequence[int]) -> str:
+    def permute(self, x: Value, order: Sequence[int]) -> Value:
         return self.graph.op("Transpose", x, perm=order)
 
-    def regroup(self, x: str, sizes: Sequence[int]) -> str:
+    def regroup(self, x: Value, sizes: Sequence[int]) -> Value:
         return self.reshape(x, [0, 0, *sizes])
 
-    def reshape(self, x: str, shape: Sequence[int]) -> str:
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         return self.graph.op("Reshape", x, self.graph.literal(shape))
 
-    def concat(self, parts: Sequence[str], axis: int) -> str:
+    def concat(self, parts: Sequence[Value], axis: int) -> Value:
         return self.graph.op("Concat", *parts, axis=axis)
 
-    def cos_sin(self, positions: str, frequencies: str) -> tuple[str, str]:
+    def cos_sin(self, positions: Value, frequencies: Value) -> tuple[Value, Value]:
         op = self.graph.op
         angles = op("Mul", op("Cast", positions, to=TensorProto.FLOAT), frequencies)
         return op("Cos", angles), op("Sin", angles)
 
-    def rotate(self, x: str, cos: str, sin: str, heads: int, head_size: int) -> str:
+    def rotate(self, x: Value, cos: Value, sin: Value, heads: int, head_size: int) -> Value:
         cos, sin = self.unsqueeze(cos, 2), self.unsqueeze(sin, 2)
         first, second = self.graph.ops("Split", [self.regroup(x, (heads, head_size))], 2, axis=3)
         turned = [
@@ -120,7 +121,9 @@ class OnnxOps:
         ]
         return self.regroup(self.concat(turned, 3), (heads * head_size,))
 
-    def attend(self, query: str, key: str, value: str, bias: str, attention: Attention) -> str:
+    def attend(
+        self, query: Value, key: Value, value: Value, bias: Value, attention: Attention
+    ) -> Value:
         heads, size = attention.heads, attention.head_size
         query = self.permute(self.regroup(query, (heads, size)), (0, 2, 1, 3))
         if attention.scale != 1:
@@ -137,12 +140,14 @@ class OnnxOps:
             mixed = self.reshape(mixed, [0, heads, -1, size])
         return self.regroup(self.permute(mixed, (0, 2, 1, 3)), (heads * size,))
 
-    def _weigh(self, query: str, key: str, value: str, bias: str, swap: Sequence[int]) -> str:
+    def _weigh(
+        self, query: Value, key: Value, value: Value, bias: Value, swap: Sequence[int]
+    ) -> Value:
         op = self.graph.op
         scores = op("Add", op("MatMul", query, self.permute(key, swap)), bias)
         return op("MatMul", op("Softmax", scores, axis=-1), value)
 
-    def _operand(self, value: str | float) -> str:
-        if isinstance(value, str):
+    def _operand(self, value: Value | float) -> Value:
+        if isinstance(value, Value):
             return value
         return self.graph.literal(value, np.int64 if isinstance(value, int) else np.float32)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from onnx_ir import Value
+
 from convert.emit.onnx.ops import OnnxOps
 from convert.emit.onnx.quantized_matmul import StoredBlocks, StoredInt8
 from convert.emit.onnx.weight_file import WeightFile
@@ -31,7 +33,7 @@ def store_as_they_are(file: WeightFile, layers: Sequence[Linear]) -> Parts:
     return [([layer], StoredBlocks.write(file, layer.name, own)) for layer, own in pairs]
 
 
-def rotate(ops: OnnxOps, x: str, rank: int, width: int) -> str:
+def rotate(ops: OnnxOps, x: Value, rank: int, width: int) -> Value:
     """Mix each run of neighbours along the last axis, as `InputTransform` does."""
     kept, size = [0] * (rank - 1), len(HADAMARD)
     matrix = ops.graph.weight("rotation", lambda: HADAMARD)

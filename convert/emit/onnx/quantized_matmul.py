@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto
+from onnx_ir import Value
 from torch import Tensor
 
-from convert.emit.onnx.graph import MICROSOFT, Graph
+from convert.emit.onnx.graph import MICROSOFT, Graph, inputs_to
 from convert.emit.onnx.weight_file import WeightFile
 from convert.network.blocks import BLOCK_SIZES, Blocks, block_size
 from convert.quantize.int8 import Int8Weights
@@ -34,7 +35,7 @@ class StoredBlocks(NamedTuple):
             keys, order, {"K": columns, "N": outputs, "bits": blocks.bits, "block_size": size}
         )
 
-    def matmul(self, graph: Graph, x: str) -> str:
+    def matmul(self, graph: Graph, x: Value) -> Value:
         if self.order is not None:  # the operator's own g_idx would force its slow path
             x = graph.op("Gather", x, graph.stored(self.order), axis=-1)
         return _matmul_nbits(graph, x, *map(graph.stored, self.keys), **self.attributes)
@@ -43,8 +44,8 @@ class StoredBlocks(NamedTuple):
 class ByRow(NamedTuple):
     """Values that are still to be multiplied by a factor for each row, which is never negative."""
 
-    values: str
-    factors: str
+    values: Value
+    factors: Value
 
 
 class StoredInt8(NamedTuple):
@@ -60,16 +61,16 @@ class StoredInt8(NamedTuple):
         outputs, inputs = weights.codes.shape
         return cls(name, codes, weights.scales, inputs, outputs)
 
-    def stored_scales(self, graph: Graph) -> str:
+    def stored_scales(self, graph: Graph) -> Value:
         return graph.weight(f"{self.name}.int8.scales", lambda: self.scales)
 
-    def integer_matmul(self, graph: Graph, x: str, *, is_large: bool) -> tuple[str, ByRow]:
+    def integer_matmul(self, graph: Graph, x: Value, *, is_large: bool) -> tuple[Value, ByRow]:
         """Each row of `x` is rounded with a scale of its own, so no row depends on another.
 
         Gives the product twice, whole and with its rows not yet scaled. A graph must use only one.
         """
         op, last_axis = graph.op, graph.literal([-1])
-        if unrectified := graph.inputs_to("Relu", x):
+        if unrectified := inputs_to("Relu", x):
             # It needs no sign, and rounding to unsigned bytes does the rectifying.
             x, levels, zero = unrectified[0], 255, 0
             peaks = op("Relu", op("ReduceMax", x, last_axis))
@@ -81,24 +82,24 @@ class StoredInt8(NamedTuple):
         scales = graph.weight(f"{self.name}.by_{levels}.scales", lambda: self.scales / levels)
         one = graph.literal(1, np.float32)
 
-        def times(rows: str, columns: str) -> str:
+        def times(rows: Value, columns: Value) -> Value:
             return op(
                 "MatMulIntegerToFloat", *factors, rows, columns, rounding[1], domain=MICROSOFT
             )
 
-        def matmul(rows: str) -> str:
+        def matmul(rows: Value) -> Value:
             # The operator copies scales one by one: slower than a pass over a small result.
             return times(rows, scales) if is_large else op("Mul", times(rows, one), scales)
 
         return matmul(peaks), ByRow(matmul(one), peaks)
 
-    def dynamic_matmul(self, graph: Graph, x: str) -> str:
+    def dynamic_matmul(self, graph: Graph, x: Value) -> Value:
         """For a draft: one operator, which rounds all rows with one scale."""
         inputs = x, graph.stored(self.codes), graph.literal(1, np.float32)
         y = graph.op("DynamicQuantizeMatMul", *inputs, domain=MICROSOFT)
         return graph.op("Mul", y, self.stored_scales(graph))
 
-    def matmul_as_blocks(self, graph: Graph, x: str) -> str:
+    def matmul_as_blocks(self, graph: Graph, x: Value) -> Value:
         """For CUDA, which has no product of bytes. Loading the graph rearranges the weights."""
         op, size = graph.op, block_size(self.inputs, BLOCK_SIZES[0])
         blocks = -(-self.inputs // size)
@@ -118,7 +119,7 @@ class StoredInt8(NamedTuple):
         )
 
 
-def _matmul_nbits(graph: Graph, *inputs: str, **sizes: int) -> str:
+def _matmul_nbits(graph: Graph, *inputs: Value, **sizes: int) -> Value:
     return graph.op(
         "MatMulNBits", *inputs, domain=MICROSOFT, accuracy_level=_INT8_ARITHMETIC, **sizes
     )

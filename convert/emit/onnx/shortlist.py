@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from onnx_ir import Value
 
 from convert.emit.onnx.fused_ops import FusedOps
 from convert.emit.onnx.graph import MICROSOFT, Graph
@@ -32,18 +33,18 @@ _DEVIATIONS = 6  # of a 4-bit logit's error, by which the best must lead the unl
 
 
 class Shortlist(NamedTuple):
-    logits: str
-    ids: str
-    ceiling: str
+    logits: Value
+    ids: Value
+    ceiling: Value
 
 
-def output_scores_or_shortlist(ops: FusedOps, head: Linear, hidden: str) -> None:
+def output_scores_or_shortlist(ops: FusedOps, head: Linear, hidden: Value) -> None:
     """Whichever of the two is not asked for has no rows."""
     graph, vocab_size = ops.graph, head.weight.shape[0]
     wanted = graph.input("shortlist", np.bool_, [], default=False)
     count = min(CANDIDATES, vocab_size)
 
-    def listed(shortlist: Shortlist) -> list[str]:
+    def listed(shortlist: Shortlist) -> list[Value]:
         unranked = _empty(graph, np.int64, count), _empty(graph, np.float32, count)
         return [
             *unranked,
@@ -52,7 +53,7 @@ def output_scores_or_shortlist(ops: FusedOps, head: Linear, hidden: str) -> None
             *shortlist,
         ]
 
-    def by_own_head() -> list[str]:
+    def by_own_head() -> list[Value]:
         rough = (_draft_logits if ops.plan.is_draft else quantized_logits)(ops, head, hidden)
         shortlist = partial(_from_rough, rough=rough) if rough else _from_bounds
         return graph.either(
@@ -77,23 +78,24 @@ def output_scores_or_shortlist(ops: FusedOps, head: Linear, hidden: str) -> None
     graph.output("shortlist_ceiling", found.ceiling, np.float32, ["listed", 1])
 
 
-def _is_few(graph: Graph, hidden: str) -> str:
-    return graph.op("LessOrEqual", graph.op("Shape", hidden, end=1), graph.literal(_FEW_ROWS))
+def _is_few(graph: Graph, hidden: Value) -> Value:
+    most = graph.input("int4_head_rows", np.int64, [], default=_FEW_ROWS)
+    return graph.op("LessOrEqual", graph.op("Shape", hidden, end=1), most)
 
 
-def _draft_logits(ops: FusedOps, head: Linear, hidden: str) -> QuantizedLogits | None:
+def _draft_logits(ops: FusedOps, head: Linear, hidden: Value) -> QuantizedLogits | None:
     """By the draft's own 4-bit head, or by the model's 8-bit one where that is the quicker."""
     if _BOUNDED not in ops.storage.quantized:
         return quantized_logits(ops, head, hidden)
     graph, ((_, rows),) = ops.graph, ops.storage.quantized[_BOUNDED]
     assert isinstance(rows, StoredInt8)
 
-    def by_int4() -> list[str]:
+    def by_int4() -> list[Value]:
         rough = quantized_logits(ops, head, hidden)
         assert rough is not None
         return [rough.estimates]
 
-    def by_int8() -> list[str]:
+    def by_int8() -> list[Value]:
         x = graph.op("MatMul", hidden, graph.stored(f"{_BOUNDED}.mixing"))
         return [ops.add_bias(rows.dynamic_matmul(graph, x), head)]
 
@@ -103,13 +105,13 @@ def _draft_logits(ops: FusedOps, head: Linear, hidden: str) -> QuantizedLogits |
     )
 
 
-def _from_rough(ops: FusedOps, head: Linear, hidden: str, rough: QuantizedLogits) -> Shortlist:
+def _from_rough(ops: FusedOps, head: Linear, hidden: Value, rough: QuantizedLogits) -> Shortlist:
     """The first tokens of a quantized head's own ranking."""
     found = _shortlist(ops, head, hidden, rough.estimates)
     return found._replace(ceiling=rough.logits(ops, found.ceiling))
 
 
-def _from_int4_head(ops: FusedOps, head: Linear, hidden: str) -> list[str]:
+def _from_int4_head(ops: FusedOps, head: Linear, hidden: Value) -> list[Value]:
     """From a 4-bit copy of an 8-bit head, and whether that leaves no doubt of the best."""
     graph, op, int4_head = ops.graph, ops.graph.op, replace(head, name=head.name + INT4_HEAD)
     rough, rounding = quantized_logits(ops, int4_head, hidden), ops.plan.roundings[int4_head.name]
@@ -124,7 +126,7 @@ def _from_int4_head(ops: FusedOps, head: Linear, hidden: str) -> list[str]:
     return [*found, op("Greater", least, graph.literal(0, np.float32))]
 
 
-def _from_bounds(ops: FusedOps, head: Linear, hidden: str) -> Shortlist:
+def _from_bounds(ops: FusedOps, head: Linear, hidden: Value) -> Shortlist:
     """From an 8-bit copy of an fp32 head, whose products no true logit can exceed."""
     graph, op, bounded = ops.graph, ops.graph.op, bound_head(head.weight.load())
     last_axis, middle = graph.literal([-1]), graph.literal(MIDDLE, np.uint8)
@@ -149,7 +151,7 @@ def _from_bounds(ops: FusedOps, head: Linear, hidden: str) -> Shortlist:
     rows = StoredInt8.write(graph.weights, _BOUNDED, bounded.rows)
     ops.storage.quantized[_BOUNDED] = [([head], rows)]
     slack = graph.weight(f"{_BOUNDED}.slack", lambda: bounded.slack)
-    inputs = rounded, graph.stored(rows.codes), one, rows.stored_scales(graph), middle, "", slack
+    inputs = rounded, graph.stored(rows.codes), one, rows.stored_scales(graph), middle, None, slack
     ceilings = op("MatMulIntegerToFloat", *inputs, domain=MICROSOFT)
     if head.bias is not None:
         ceilings = ops.add(ceilings, op("Div", ops.constant(head.bias), step))
@@ -159,7 +161,7 @@ def _from_bounds(ops: FusedOps, head: Linear, hidden: str) -> Shortlist:
 
 
 def _shortlist(
-    ops: FusedOps, head: Linear, hidden: str, estimates: str, for_few: bool = False
+    ops: FusedOps, head: Linear, hidden: Value, estimates: Value, for_few: bool = False
 ) -> Shortlist:
     """The tokens that are estimated best, with the best estimate of the rest as the ceiling."""
     graph = ops.graph
@@ -177,5 +179,5 @@ def _no_shortlist(graph: Graph) -> Shortlist:
     return Shortlist(logits, ids, _empty(graph, np.float32, 1))
 
 
-def _empty(graph: Graph, dtype: type, *columns: int) -> str:
+def _empty(graph: Graph, dtype: type, *columns: int) -> Value:
     return graph.literal(np.empty((0, *columns)), dtype)

@@ -157,8 +157,7 @@ def _save(model: onnx_ir.Model, name: str, ports: Ports, weights: WeightFile, pa
             # Named by content, since the graphs' copies of one weight have no name in common.
             key = f"{array.dtype}{array.shape}{xxhash.xxh3_128_hexdigest(array.tobytes())}"
             weights.ensure(key, partial(torch.tensor, array))
-            stored = weights.initializer(key, str(value.name))
-            value.const_value = onnx_ir.serde.deserialize_tensor(stored)
+            value.const_value = weights.tensor(key, str(value.name))
     model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", _OPSET)])
     path.write_bytes(onnx_ir.to_proto(model).SerializeToString())
 

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import torch
 
 from runtime.bundle.manifest import Embeddings
 
 WEIGHTS_FILE = "weights.bin"
 
-_ALIGNMENT = 64  # mapped weights are read in place, by vector instructions
+_ALIGNMENT = 64  # so that a runtime can map the weights, and read them by vector instructions
 
 
 class WeightFile:
@@ -22,48 +22,32 @@ class WeightFile:
         self._name = path.name
         self._file = path.open("wb")
         self._on_write = on_write
-        self._written: dict[str, onnx.TensorProto] = {}
+        self._written: dict[str, ir.ExternalTensor] = {}
 
     def put(self, key: str, tensor: torch.Tensor) -> str:
-        self._written[key] = self._write(tensor.contiguous().numpy())
+        self._written[key] = self._write(key, tensor.contiguous().numpy())
         return key
 
     def ensure(self, key: str, load: Callable[[], torch.Tensor]) -> str:
         return key if key in self._written else self.put(key, load())
 
-    def initializer(self, key: str, name: str) -> onnx.TensorProto:
+    def tensor(self, key: str, name: str) -> ir.ExternalTensor:
         """One that points into the file."""
-        tensor = onnx.TensorProto()
-        tensor.CopyFrom(self._written[key])
-        tensor.name = name
-        return tensor
+        x = self._written[key]
+        return ir.ExternalTensor(x.location, x.offset, x.length, x.dtype, shape=x.shape, name=name)
 
     def embeddings(self, key: str) -> Embeddings:
         """Where a table that is in the file can be read."""
-        tensor = self._written[key]
-        place = {entry.key: entry.value for entry in tensor.external_data}
-        dtype: Any = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name
-        return Embeddings(
-            file=self._name,
-            name=key,
-            width=tensor.dims[1],
-            dtype=dtype,
-            offset=int(place["offset"]),
-        )
+        table: Any = self._written[key]
+        return Embeddings(self._name, key, table.shape[1], table.dtype.numpy().name, table.offset)
 
-    def _write(self, array: np.ndarray) -> onnx.TensorProto:
+    def _write(self, key: str, array: np.ndarray) -> ir.ExternalTensor:
         self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
-        place = {"location": self._name, "offset": self._file.tell(), "length": array.nbytes}
+        offset = self._file.tell()
         self._file.write(array.data)
         self._on_write(array.nbytes)
-        tensor = onnx.TensorProto(
-            dims=array.shape,
-            data_type=onnx.helper.np_dtype_to_tensor_dtype(array.dtype),
-            data_location=onnx.TensorProto.EXTERNAL,
-        )
-        for name, value in place.items():
-            tensor.external_data.add(key=name, value=str(value))
-        return tensor
+        dtype, shape = ir.DataType.from_numpy(array.dtype), ir.Shape(array.shape)
+        return ir.ExternalTensor(self._name, offset, array.nbytes, dtype, shape=shape, name=key)
 
     def __enter__(self) -> Self:
         return self

@@ -1,121 +1,92 @@
-"""The fast layout's backend: three sessions over caches that stay where the graphs run."""
+"""The fast layout's backend: its sessions, its memory budget and its prefix cache."""
 
-import threading
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from runtime.backends import batching
-from runtime.backends.embeddings import read_embeddings
+from runtime.backends.batching import batch_invariance
+from runtime.backends.device import Device, Optimize
 from runtime.backends.fast.batch import FastBatch
-from runtime.backends.fast.cpu_runner import CpuRunner
-from runtime.backends.fast.kv_cache import KVCache
-from runtime.backends.fast.memory import HostMemory, Memory
+from runtime.backends.fast.capacity import Capacity
+from runtime.backends.fast.encoder import Encoder
+from runtime.backends.fast.memory import Memory
+from runtime.backends.fast.prefill import Prefill
+from runtime.backends.fast.prefix_cache import PrefixCache
+from runtime.backends.fast.rows import Rows
 from runtime.backends.fast.runner import Runner
-from runtime.backends.sessions import Cpu, Optimize, Session, Value
 from runtime.bundle.folder import Bundle
-from runtime.core.arrays import Array, pad_right
+from runtime.core.arrays import Array
+from runtime.core.budget import MemoryBudget
 from runtime.core.errors import BundleError
-
-_STEP = "decoder_with_past"
-# Sessions of one thread pack the weights again, and a larger model's cores seldom wait anyway.
-_LARGEST_BY_CORE = 1 << 30
+from runtime.core.request import Request
+from runtime.core.step import Backend
 
 
-class FastBackend:
-    def __init__(self, bundle: Bundle, processor: Cpu, batches: int = 1) -> None:
-        self.batches = batches  # how many run side by side
+class FastBackend(ABC):
+    """What the CPU and CUDA have in common."""
+
+    has_draft_model = False
+    prefers_fixed_shapes: bool  # caches that stay put are worth more than caches that fit
+    free_padding: float
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        device: Device,
+        memory: Memory,
+        budget: MemoryBudget,
+        prefix_cache: PrefixCache | None,
+    ) -> None:
         self.network = network = bundle.manifest.network
         if network.self_cache is None or network.has_encoder != (network.cross_cache is not None):
-            raise BundleError(f"The manifest of {bundle.folder} lacks the caches' shapes.")
-        self.self_shape = network.self_cache
-        self.device = processor.name
-        self.drafts = batches == 1 and "draft" in bundle.manifest.graphs.get(processor.provider, {})
-        self.sharing = batching.sharing(processor.provider, bundle.manifest.precision)
-        self.keeps_apart = self.sharing is batching.NONE
-        self._bundle = bundle
-        self._processor = processor
-        if processor.provider == "cpu" and (table := bundle.manifest.embeddings):
-            processor.share(table.name, read_embeddings(bundle))
-        self._sessions = {
-            name: self._open(name) for name in ("encoder", "decoder_init") * network.has_encoder
-        }
-        self.memory: Memory = self._prepare()
+            raise BundleError(f"The manifest of {bundle.folder} lacks the KV caches' shapes.")
+        self.device = device.name
+        self.vocab_size = network.vocab_size
+        self.invariance = batch_invariance(device.provider, bundle.manifest.precision)
+        self.memory = memory
+        self.budget = budget
+        self.prefix_cache = prefix_cache
+        self.encoder = None
+        if network.has_encoder:
+            level = optimization(bundle, device.provider)
+            sessions = [
+                device.open(bundle.graph(device.provider, name), level)
+                for name in ("encoder", "decoder_init")
+            ]
+            self.encoder = Encoder(network, device, memory, sessions)
 
-    def open(self) -> FastBatch:
-        return FastBatch(self)
+    def open(self, share: float | None = None) -> FastBatch:
+        rows = Rows(self.network, self.memory, self._capacity(share), *self._runners())
+        prefix_cache = None if share is None else self.prefix_cache
+        prefill = Prefill(rows, self.encoder, prefix_cache, self.invariance, self.free_padding)
+        return FastBatch(rows, prefill, self.invariance, self.free_padding, self._shrink_arenas)
 
-    def by_core(self) -> list["_OneCore"]:
-        cores = self._processor.threads
-        size = sum(file.size for file in self._bundle.manifest.files.values())
-        if cores == 1 or size > _LARGEST_BY_CORE:
-            return []
-        return [_OneCore(self, self._bundle, cores)] * cores
+    def check_fits(self, request: Request, share: float = 1, worst_case: bool = False) -> None:
+        self._capacity(share).check_fits(request, worst_case)
 
-    def runner(self, graph: str = _STEP) -> Runner:
-        return CpuRunner(self._sessions[graph], self.network.vocab_size)
-
-    def encode(self, sources: Sequence[Sequence[int]]) -> Array:
-        """The encoder's output, padded on the right."""
-        return self._processor.download(self._encode(sources))
-
-    def cross_cache(self, sources: Sequence[Sequence[int]]) -> KVCache:
-        """The cross-attention keys and values of some sources, a row for each."""
-        shape, session = self.network.cross_cache, self._sessions["decoder_init"]
-        assert shape is not None
-        cache = KVCache(self.memory, shape, len(sources), max(map(len, sources)))
-        binding = self._processor.bind(session, {"encoder_hidden_states": self._encode(sources)})
-        cache.bind(binding.bind_output, "cross", 0, len(sources))
-        self._processor.run(session, binding)
-        return cache
-
-    def _prepare(self) -> Memory:
-        """Open the step's sessions, and say where caches live."""
-        for name in [_STEP] + ["draft"] * self.drafts:
-            self._sessions[name] = self._open(name)
-        return HostMemory()
-
-    def _open(self, graph: str, capture: bool = False) -> Session:
-        provider = self._processor.provider
-        path = self._bundle.graph(provider, graph)
-        return self._processor.open(path, optimization(self._bundle, provider), capture)
-
-    def _encode(self, sources: Sequence[Sequence[int]]) -> Value:
-        ids, mask = pad_right(sources)
-        session = self._sessions["encoder"]
-        return self._processor.call(session, input_ids=ids, attention_mask=mask)[0]
-
-
-class _OneCore:
-    """Sessions that compute on whichever thread calls them, opened when bulk work first comes."""
-
-    device = "cpu"
-    drafts = False
-
-    def __init__(self, whole: FastBackend, bundle: Bundle, cores: int) -> None:
-        self.keeps_apart = whole.keeps_apart
-        self._whole = whole
-        self._bundle = bundle
-        self._cores = cores
-        self._lock = threading.Lock()
-        self._backend: FastBackend | None = None
-
-    def open(self) -> FastBatch:
-        with self._lock:
-            self._backend = self._backend or self._load()
-        return self._backend.open()
-
-    def _load(self) -> FastBackend:
-        try:
-            backend = FastBackend(self._bundle, Cpu(1), self._cores)
-            self._bundle.verify()
-        except BundleError:  # it was replaced or removed after loading, so only the first will do
-            return self._whole
-        return backend
-
-    def by_core(self) -> list["_OneCore"]:
+    def replicas(self) -> Sequence[Backend]:
         return []
+
+    def expire(self, seconds: float) -> None:
+        if self.prefix_cache is not None:
+            self.prefix_cache.expire(seconds)
+
+    def encode(self, requests: Sequence[Request]) -> Array:
+        """The encoder's hidden states, padded on the right."""
+        assert self.encoder is not None
+        return self.encoder.encode(requests)
+
+    @abstractmethod
+    def _runners(self) -> tuple[Runner, Runner | None]:
+        """New runners for one batch: the model's, and the draft model's if there is one."""
+
+    @abstractmethod
+    def _shrink_arenas(self) -> None: ...
+
+    def _capacity(self, share: float | None) -> Capacity:
+        return Capacity(self.network, self.budget.open(share), self.prefers_fixed_shapes)
 
 
 def optimization(bundle: Bundle, provider: str) -> Optimize:
-    """The CPU widens fp16 weights, and CUDA rearranges bytes: once, and not at every step."""
+    """Constant folding widens fp16 weights for the CPU, and rearranges integer ones for CUDA."""
     reshaped = ("int8", "int4") if provider == "cuda" else ("int8", "int4", "fp16")
     return "constants" if bundle.manifest.precision in reshaped else "none"

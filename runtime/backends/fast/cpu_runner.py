@@ -1,140 +1,110 @@
-"""Steps on the CPU, at the exact size of the work."""
+"""Forward passes on the CPU, at the exact size of the work."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from time import perf_counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from runtime.backends.device import Session
 from runtime.backends.fast.runner import Feed, RowRange, step_inputs, step_outputs
-from runtime.backends.sessions import Session
 from runtime.core.arrays import Array
-from runtime.core.scores import SHORTLIST, HostTable, Scores, split_scores
-from runtime.core.tree import Node
+from runtime.core.optimizations import Optimizations
+from runtime.core.scores import NO_LOGITS, SHORTLIST, HostTable, Scores, split_scores
 
 _SLOT_ROUNDING = 16  # so that most steps have the shapes of the one before
-_SHORT_RUN = 64  # tokens in a row; only a longer run can be followed by another in the same step
-_COST_OF_A_MISS = 12  # a second run costs what about this many shortlists of one row save
+_COST_OF_A_MISS = 12  # a second pass costs what about this many shortlists of one row save
 _ROWS_PER_SAVING = 16  # how many more rows save as much again
-_SECONDS_AHEAD = 0.02  # for which a stream, or a new call, may be kept waiting
 
 Outputs = dict[str, tuple[tuple[int, ...], type]]
 
 
 class CpuRunner:
-    keeps_capacity = False
-
-    def __init__(self, session: Session, vocab_size: int) -> None:
+    def __init__(self, session: Session, vocab_size: int, optimizations: Optimizations) -> None:
         self._session = session
         self._vocab_size = vocab_size
-        self._can_shortlist = "shortlist" in [
-            x.name for x in session.get_overridable_initializers()
-        ]
-        self._debt = 0  # shortlists pause while they cost more than they save
-        self._blocks: object = None
-        self._bindings: dict[int | None, _Binding] = {}  # by a row alone, or the latest for several
+        optional = [port.name for port in session.get_overridable_initializers()]
+        self._has_shortlist = "shortlist" in optional
+        self._uses_shortlist = optimizations.shortlist and self._has_shortlist
+        self._skips_int4_head = "int4_head_rows" in optional and not optimizations.int4_head
+        self._debt = 0  # shortlists pause while their misses cost more than they save
+        # One for each row that runs alone, and under None the latest for several rows.
+        self._bindings: dict[int | None, _Binding] = {}
 
-    def padded(self, width: int) -> int:
-        return width
-
-    def run(self, feeds: Sequence[Feed], window: RowRange) -> list[Scores]:
+    def run(self, feeds: Sequence[Feed], rows: RowRange, is_only_pass: bool) -> list[Scores]:
         self._debt = max(0, self._debt - 1 - len(feeds) // _ROWS_PER_SAVING)
-        # A miss runs a row's tokens again, so a prompt is not worth the risk.
-        suits = all(feed.argmax_only and len(feed.scored) == len(feed.nodes) for feed in feeds)
-        if suits and self._can_shortlist and self._debt <= 2 * _COST_OF_A_MISS:
-            return self._shortlists(feeds, window)
-        return self._scores(feeds, window)
+        pays = self._uses_shortlist and self._debt <= 2 * _COST_OF_A_MISS
+        if pays and all(feed.shortlist for feed in feeds):
+            return self._shortlists(feeds, rows, is_only_pass)
+        return self._scores(feeds, rows, is_only_pass)
 
-    def forget(self) -> None:
-        self._blocks, self._bindings = None, {}
+    def rescore(self, feed: Feed, row: RowRange) -> list[Scores]:
+        self._debt += _COST_OF_A_MISS
+        return self._scores([feed], row, is_only_pass=False)
 
-    def _scores(self, feeds: Sequence[Feed], window: RowRange) -> list[Scores]:
-        ids, values, log_sum_exps, logits = self._run(feeds, window, shortlist=False)[:4]
+    def unbind(self) -> None:
+        self._bindings = {}
+
+    def _scores(self, feeds: Sequence[Feed], rows: RowRange, is_only_pass: bool) -> list[Scores]:
+        ids, values, log_sum_exps, logits = self._run(feeds, rows, False, is_only_pass)[:4]
         return split_scores(ids, values, log_sum_exps, HostTable(logits))
 
-    def _shortlists(self, feeds: Sequence[Feed], window: RowRange) -> list[Scores]:
-        """Only the tokens that are proven to be the best. A row that needs more runs again."""
-        ids, values, ceilings = outputs = self._run(feeds, window, shortlist=True)[4:]
-        rows = list(enumerate(feeds))
-        if feeds[0].follow is not None:
-            fed, (ids, values, ceilings) = self._run_ahead(feeds[0], window, outputs)
-            rows = [(0, feed) for feed in fed]
-        proven = (values > ceilings).sum(axis=1).tolist()
+    def _shortlists(self, feeds: Sequence[Feed], rows: RowRange, is_only: bool) -> list[Scores]:
+        """Only the tokens that are proven to be the best. A row that has none runs again."""
+        ids, values, ceilings = self._run(feeds, rows, True, is_only)[4:]
+        proven = _count_above(values, ceilings)
         found: list[Scores] = []
-        for row, feed in rows:
-            table = _Rerun(partial(self._after_a_miss, feed, window, row))
-            for place in range(len(feed.nodes)):
-                if count := proven[len(found)]:
-                    best = values[len(found), :count]
-                    found.append(Scores(ids[len(found), :count], best, best.item(0), table, place))
-                else:
-                    found.append(table.scores()[place])
+        for row, feed in enumerate(feeds):
+            places = range(len(found), len(found) + len(feed.nodes))
+            if 0 in proven[places.start : places.stop]:
+                alone = rows._replace(first_row=rows.first_row + row, rows=1)
+                found += self.rescore(feed, alone)
+                continue
+            for place in places:
+                best = values[place, : proven[place]]
+                found.append(Scores(ids[place, : len(best)], best, best.item(0), NO_LOGITS, 0))
         return found
 
-    def _run_ahead(
-        self, feed: Feed, window: RowRange, outputs: list[Array]
-    ) -> tuple[list[Feed], list[Array]]:
-        """Go on from a run of one token, with as little as can be done between runs."""
-        binding, (ids, values, ceiling), follow = self._bound_to(window), outputs, feed.follow
-        assert follow is not None
-        room = min(binding.inputs["distances"].shape[2], window.own.slots)
-        node, nodes, kept = feed.nodes[0], [], [[output.copy()] for output in outputs]
-        deadline = binding.began + _SECONDS_AHEAD
-        while node.position + 1 < room and 2 * perf_counter() - binding.began < deadline:
-            best = values.item(0)
-            following = follow(node, ids.item(0), best - values.item(1))
-            if following is None or not best > ceiling.item(0):
-                break
-            nodes.append(node := following)
-            binding.advance(node)
-            binding.run(self._session)
-            for copies, output in zip(kept, outputs, strict=True):
-                copies.append(output.copy())
-        feed.slots.append(nodes)
-        fed = [feed._replace(start=node.position, nodes=[node]) for node in nodes]
-        return [feed, *fed], [np.concatenate(copies) for copies in kept]
-
-    def _after_a_miss(self, feed: Feed, window: RowRange, row: int) -> list[Scores]:
-        self._debt += _COST_OF_A_MISS
-        alone = window._replace(first_row=window.first_row + row, rows=1, is_whole_batch=False)
-        return self._scores([feed], alone)
-
-    def _run(self, feeds: Sequence[Feed], window: RowRange, shortlist: bool) -> list[Array]:
+    def _run(
+        self, feeds: Sequence[Feed], rows: RowRange, shortlist: bool, is_only_pass: bool
+    ) -> list[Array]:
         width = max(len(feed.nodes) for feed in feeds)
         slots = -(-max(len(feed.slots) for feed in feeds) // _SLOT_ROUNDING) * _SLOT_ROUNDING
-        inputs = step_inputs(feeds, window, width, slots)
-        listed = len(inputs["scored"]) * shortlist
-        if self._can_shortlist:
-            inputs["shortlist"] = np.array(shortlist)
-        binding = self._bound_to(window)
-        binding.feed(inputs)
-        counts = (len(inputs["scored"]) - listed, listed)
-        # Scores last until the next step, so only a step's sole run may write over the last.
-        is_sole_run = window.is_whole_batch and width <= _SHORT_RUN
-        if not (is_sole_run and binding.reusable == counts):
+        slots = min(slots, rows.self_kv.slots)
+        binding = self._bound_to(rows)
+        if not binding.advance(feeds, slots, shortlist):
+            inputs = step_inputs(feeds, rows, width, slots)
+            if self._has_shortlist:
+                inputs["shortlist"] = np.array(shortlist)
+            if self._skips_int4_head:
+                inputs["int4_head_rows"] = np.array(0)
+            binding.feed(inputs, feeds, shortlist)
+        scored = len(binding.inputs["scored"])
+        counts = (0, scored) if shortlist else (scored, 0)
+        # Scores last until the next step, so only a step's only pass may write over the last.
+        if not (is_only_pass and binding.reusable == counts):
             binding.allocate(self._outputs(*counts))
-        binding.reusable = counts if is_sole_run else None
-        binding.run(self._session)
-        return binding.outputs
+        binding.reusable = counts if is_only_pass else None
+        self._session.run_with_iobinding(binding.bound)
+        outputs = binding.outputs
+        if not is_only_pass:  # or each row's binding would hold its logits for good
+            binding.outputs = []
+        return outputs
 
     def _outputs(self, scored: int, listed: int) -> Outputs:
         outputs = step_outputs(scored, self._vocab_size)
-        if self._can_shortlist:
+        if self._has_shortlist:
             outputs["shortlist_ids"] = ((listed, SHORTLIST), np.int64)
             outputs["shortlist_logits"] = ((listed, SHORTLIST), np.float32)
             outputs["shortlist_ceiling"] = ((listed, 1), np.float32)
         return outputs
 
-    def _bound_to(self, window: RowRange) -> "_Binding":
-        if self._blocks != window.blocks:
-            self._blocks, self._bindings = window.blocks, {}
-        place = (window.first_row, window.rows)
-        key = window.first_row if window.rows == 1 else None
+    def _bound_to(self, rows: RowRange) -> "_Binding":
+        place = (rows.first_row, rows.rows)
+        key = rows.first_row if rows.rows == 1 else None
         binding = self._bindings.get(key)
         if binding is None or binding.place != place:
             binding = self._bindings[key] = _Binding(self._session.io_binding(), place)
-            window.bind(binding.bound)
+            rows.bind(binding.bound)
         return binding
 
 
@@ -144,12 +114,12 @@ class _Binding:
     def __init__(self, bound: Any, place: object) -> None:
         self.bound = bound
         self.place = place
-        self.began = 0.0  # its latest run
+        self.inputs: dict[str, Array] = {}
         self.outputs: list[Array] = []
         self.reusable: tuple[int, int] | None = None
-        self.inputs: dict[str, Array] = {}
+        self._expected: object = None  # the pass that `advance` could set up
 
-    def feed(self, inputs: dict[str, Array]) -> None:
+    def feed(self, inputs: dict[str, Array], feeds: Sequence[Feed], shortlist: bool) -> None:
         for name, array in inputs.items():
             held = self.inputs.get(name)
             if held is not None and held.shape == array.shape:
@@ -157,17 +127,18 @@ class _Binding:
             else:
                 self.inputs[name] = array
                 self.bound.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+        self._expected = _plain_pass(feeds, inputs["distances"].shape[2], shortlist, ahead=1)
 
-    def advance(self, node: Node) -> None:
-        """Feed the next token of a plain sequence, where a slot's index is its position."""
-        inputs = self.inputs
+    def advance(self, feeds: Sequence[Feed], slots: int, shortlist: bool) -> bool:
+        """Update the inputs in place, if this is the next token of the same lone sequence."""
+        if self._expected is None or self._expected != _plain_pass(feeds, slots, shortlist):
+            return False
+        inputs, (node,) = self.inputs, feeds[0].nodes
         inputs["input_ids"][0, 0] = node.token
         inputs["position_ids"][0, 0] = inputs["past_lengths"][0] = node.position
         inputs["distances"] += 1
-
-    def run(self, session: Session) -> None:
-        self.began = perf_counter()
-        session.run_with_iobinding(self.bound)
+        self._expected = _plain_pass(feeds, slots, shortlist, ahead=1)
+        return True
 
     def allocate(self, outputs: Outputs) -> None:
         self.outputs = [np.empty(shape, kind) for shape, kind in outputs.values()]
@@ -175,18 +146,17 @@ class _Binding:
             self.bound.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
 
 
-class _Rerun:
-    """The full scores of a row that was shortlisted, computed if they are wanted after all."""
+def _count_above(values: Array, ceilings: Array) -> list[int]:
+    """For each row. A pass pushes NumPy out of the processor's cache, so one row does without."""
+    if len(values) > 1:
+        return list((values > ceilings).sum(axis=1).tolist())
+    ceiling = ceilings.item(0)
+    return [len([value for value in values.tolist()[0] if value > ceiling])]
 
-    mixer = None
 
-    def __init__(self, compute: Callable[[], list[Scores]]) -> None:
-        self._compute = compute
-        self._scores: list[Scores] = []
-
-    def scores(self) -> list[Scores]:
-        self._scores = self._scores or self._compute()
-        return self._scores
-
-    def row(self, index: int) -> Array:
-        return self.scores()[index].logits()
+def _plain_pass(feeds: Sequence[Feed], slots: int, shortlist: bool, ahead: int = 0) -> object:
+    """What identifies a pass of one token that follows all its row's others; None for any other."""
+    feed = feeds[0]
+    if len(feeds) > 1 or len(feed.nodes) > 1 or not feed.slots.is_chain():
+        return None
+    return feed.start + ahead, feed.source_length, slots, shortlist

@@ -1,4 +1,4 @@
-"""Blocks of cache memory, which graphs read and write in place."""
+"""Blocks of KV cache memory, which graphs read and write in place."""
 
 import math
 import mmap
@@ -16,7 +16,7 @@ _LARGEST_ON_HUGE_PAGES = 128 << 20
 
 
 class BlockShape(NamedTuple):
-    planes: int  # the keys of the first layer, its values, the keys of the second, ...
+    tensors: int  # the keys of the first layer, its values, the keys of the second, ...
     rows: int
     heads: int
     slots: int
@@ -29,9 +29,9 @@ class Block:
     address: int
     storage: Any  # owns the memory
 
-    def address_of(self, plane: int, row: int) -> int:
+    def address_of(self, tensor: int, row: int) -> int:
         row_bytes = math.prod(self.shape[2:]) * FLOAT_BYTES
-        return self.address + (plane * self.shape.rows + row) * row_bytes
+        return self.address + (tensor * self.shape.rows + row) * row_bytes
 
 
 class Move(NamedTuple):

@@ -1,4 +1,4 @@
-"""One run of the fast layout's decoder-with-past graph, over some rows of the caches."""
+"""One forward pass of the fast layout's decoder-with-past graph, over some rows of the caches."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from runtime.backends.fast.kv_cache import KVCache
-from runtime.backends.fast.lookahead import Follow
 from runtime.backends.fast.slots import HIDDEN, Slots
 from runtime.core.arrays import Array
 from runtime.core.scores import CANDIDATES, Scores
@@ -14,45 +13,37 @@ from runtime.core.tree import Node
 
 
 class Feed(NamedTuple):
-    """The tokens that one row takes in one run."""
+    """The tokens that one row takes in one pass."""
 
     slots: Slots
     start: int  # their first slot
     nodes: Sequence[Node]
     scored: Sequence[int]  # which of them need scores
     source_length: int
-    argmax_only: bool
-    follow: Follow | None = None  # lets a runner add more slots, and give their scores too
+    shortlist: bool  # whether its best few tokens are enough
 
 
 class RowRange(NamedTuple):
-    """The rows that a run reads and writes."""
+    """The rows that a pass reads and writes."""
 
-    own: KVCache
-    cross: KVCache | None
+    self_kv: KVCache
+    cross_kv: KVCache | None
     first_row: int
     rows: int
     is_whole_batch: bool
 
-    @property
-    def blocks(self) -> tuple[object, object]:
-        """A binding holds for as long as these stay the same."""
-        return self.own.block, self.cross and self.cross.block
-
     def bind(self, binding: Any) -> None:
         # With input and output on one buffer, attention appends in place.
-        self.own.bind(binding.bind_input, "past", self.first_row, self.rows)
-        self.own.bind(binding.bind_output, "present", self.first_row, self.rows)
-        if self.cross is not None:
-            self.cross.bind(binding.bind_input, "cross", self.first_row, self.rows)
+        self.self_kv.bind(binding.bind_input, "past", self.first_row, self.rows)
+        self.self_kv.bind(binding.bind_output, "present", self.first_row, self.rows)
+        if self.cross_kv is not None:
+            self.cross_kv.bind(binding.bind_input, "cross", self.first_row, self.rows)
 
 
-def step_inputs(
-    feeds: Sequence[Feed], window: RowRange, width: int, slots: int
-) -> dict[str, Array]:
-    """The graph's inputs, padded to the window's rows, `width` tokens and `slots` slots."""
+def step_inputs(feeds: Sequence[Feed], rows: RowRange, width: int, slots: int) -> dict[str, Array]:
+    """The graph's inputs, padded to the range's rows, `width` tokens and `slots` slots."""
     padding = [0] * width
-    idle = window.rows - len(feeds)
+    idle = rows.rows - len(feeds)
     tokens, positions, starts, counts, scored = [], [], [], [], []
     for row, feed in enumerate(feeds):
         count = len(feed.nodes)
@@ -75,8 +66,8 @@ def step_inputs(
             distances[row, : counts[row]] = HIDDEN
             distances[row, : counts[row], : len(feed.slots)] = feed.slots.distances(starts[row])
     inputs["distances"] = distances
-    if window.cross is not None:
-        mask = inputs["source_mask"] = np.zeros((window.rows, window.cross.slots), np.int64)
+    if rows.cross_kv is not None:
+        mask = inputs["source_mask"] = np.zeros((rows.rows, rows.cross_kv.slots), np.int64)
         for row, length in enumerate([feed.source_length for feed in feeds] + [1] * idle):
             mask[row, :length] = 1
     return inputs
@@ -94,12 +85,11 @@ def step_outputs(count: int, vocab_size: int) -> dict[str, tuple[tuple[int, ...]
 
 
 class Runner(Protocol):
-    keeps_capacity: bool  # whether caches that stay put are worth more than caches that fit
+    def run(self, feeds: Sequence[Feed], rows: RowRange, is_only_pass: bool) -> list[Scores]:
+        """Score each feed's scored tokens. `is_only_pass` says that the step has no other."""
 
-    def padded(self, width: int) -> int:
-        """How many slots a run may write in each row, to add `width` tokens."""
+    def rescore(self, feed: Feed, row: RowRange) -> list[Scores]:
+        """Run one row's last pass again, with the whole LM head."""
 
-    def run(self, feeds: Sequence[Feed], window: RowRange) -> list[Scores]: ...
-
-    def forget(self) -> None:
-        """Let go of the caches."""
+    def unbind(self) -> None:
+        """Let go of the caches, which are about to move."""

@@ -1,4 +1,4 @@
-"""Which token of a request's tree sits in which slot of its cache row."""
+"""Which token of a request's tree sits in which slot of its KV cache row."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ HIDDEN = -1  # any negative distance hides a slot from a token
 
 
 class Slots:
-    """All beams and drafts of a request share one row; each token sees only its ancestors' slots.
+    """A request's beams and proposals share one row. Each token sees only its ancestors' slots.
 
     A token whose slot equals its position has every earlier slot as an ancestor. Only the others
     need their path stored, as a bit per slot.
@@ -73,6 +73,13 @@ class Slots:
         self.truncate(first_gap)
         self.append(nodes)
         return first_gap, moved
+
+    def longest_sequence(self, filled: int) -> Sequence[int]:
+        """The slots of the longest sequence that the first `filled` slots hold, in order."""
+        last = max(range(filled), key=self._positions.__getitem__)
+        if not (path := self._paths[last]):
+            return range(last + 1)
+        return [slot for slot in range(last + 1) if path >> slot & 1]
 
     def is_chain(self) -> bool:
         """Whether each slot is an ancestor of the next."""

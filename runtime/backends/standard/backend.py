@@ -1,4 +1,4 @@
-"""The step interface over the standard layout, where each sequence has a cache row of its own."""
+"""The step interface over the standard layout, where each sequence has a row of the KV cache."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,17 +7,19 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from runtime.backends import batching
+from runtime.backends.batching import FREE_PADDING, group_rows
+from runtime.backends.encoder_inputs import encoder_inputs
+from runtime.backends.standard.capacity import Capacity
 from runtime.bundle.manifest import Network
 from runtime.bundle.ports import PAST, PRESENT
 from runtime.core.arrays import Array, pad_right
+from runtime.core.budget import MemoryBudget
 from runtime.core.request import Request
 from runtime.core.scores import Scores
-from runtime.core.step import Asks
+from runtime.core.step import Asks, Backend, BatchInvariance
 from runtime.core.tree import Node
 
-_CHUNK = 256  # these graphs give logits for every token that they read
-_GUESSED_SLOT_BYTES = 1 << 17
+_COHORT_TOKENS = 4096  # of the inputs that are prefilled together, with their padding
 
 
 class Graphs(Protocol):
@@ -36,6 +38,9 @@ class Graphs(Protocol):
     def to_device(self, array: Array) -> Any: ...
 
     def to_host(self, tensor: Any) -> Array: ...
+
+    def trim(self) -> None:
+        """Give back working memory."""
 
 
 @dataclass(eq=False)
@@ -61,43 +66,65 @@ class _Extension(NamedTuple):
 
 
 class StandardBackend:
-    drafts = keeps_apart = False
+    has_draft_model = False
+    invariance = BatchInvariance.FREE
 
-    def __init__(self, graphs: Graphs, network: Network) -> None:
+    def __init__(self, graphs: Graphs, network: Network, budget: MemoryBudget) -> None:
         self.graphs = graphs
         self.network = network
+        self.budget = budget
         self.device = graphs.device
+        self.vocab_size = network.vocab_size
 
-    def by_core(self) -> list["StandardBackend"]:
+    def open(self, share: float | None = None) -> "StandardBatch":
+        capacity = Capacity(self.network, self.budget.open(share))
+        return StandardBatch(self.graphs, self.network, capacity)
+
+    def check_fits(self, request: Request, share: float = 1, worst_case: bool = False) -> None:
+        Capacity(self.network, self.budget.open(share)).check_fits(request, worst_case)
+
+    def replicas(self) -> Sequence[Backend]:
         return []
 
-    def open(self) -> "StandardBatch":
-        return StandardBatch(self.graphs, self.network)
+    def expire(self, seconds: float) -> None:
+        """This layout has no prefix cache."""
 
-    def encode(self, sources: Sequence[Sequence[int]]) -> Array:
-        return self.graphs.to_host(_encode(self.graphs, sources)["encoder_hidden_states"])
+    def encode(self, requests: Sequence[Request]) -> Array:
+        """The encoder's hidden states, padded on the right."""
+        return self.graphs.to_host(_encode(self.graphs, requests)["encoder_hidden_states"])
 
 
 class StandardBatch:
-    def __init__(self, graphs: Graphs, network: Network) -> None:
+    def __init__(self, graphs: Graphs, network: Network, capacity: Capacity) -> None:
         self._graphs = graphs
         self._network = network
-        self._lanes: dict[Request, list[_Lane]] = {}
+        self._capacity = capacity
+        self._lanes: dict[Request, list[_Lane]] = {}  # none until a request's first step
 
-    def room(self, waiting: Sequence[Request]) -> int:
+    @property
+    def max_scored(self) -> int:
+        return self._capacity.workspace.scored
+
+    def admit(self, waiting: Sequence[Request]) -> int:
         if self._lanes:  # newcomers could not share the running requests' steps
             return 0
-        shape = self._network.self_cache
-        count = batching.room([], waiting, shape.token_bytes if shape else _GUESSED_SLOT_BYTES)
-        return len(next(batching.runs([request.size for request in waiting[:count]], most=4096)))
+        count = self._capacity.admit(waiting)
+        self._lanes = {request: [] for request in waiting[:count]}
+        return count
 
-    def admit(self, requests: Sequence[Request]) -> None:
-        sources = [request.source for request in requests]
-        cohort = _Cohort(list(requests), _encode(self._graphs, sources) if sources[0] else {})
-        for row, request in enumerate(requests):
-            self._lanes[request] = [_Lane(cohort, row, None)]
+    def prefill(self, asks: Asks, tokens: int) -> list[Request]:
+        """These graphs take an input whole, so this only picks some that are of like length."""
+        sizes = [request.size for request in asks]
+        groups = group_rows(sizes, _COHORT_TOKENS, BatchInvariance.FREE, FREE_PADDING)
+        return list(asks)[: len(next(groups, ()))]
+
+    def reserve(self, asks: Asks) -> None:
+        longest = max((node.position + 1 for nodes in asks.values() for node in nodes), default=0)
+        self._capacity.reserve(list(self._lanes), longest)
 
     def step(self, asks: Asks) -> dict[Request, list[Scores]]:
+        self.reserve(asks)
+        self._begin([request for request in asks if not self._lanes[request]])
         groups: dict[tuple[_Cohort, int, int], list[_Extension]] = defaultdict(list)
         for request, asked in asks.items():
             for lane, nodes in self._routes(request, asked):
@@ -117,6 +144,19 @@ class StandardBatch:
 
     def release(self, request: Request) -> None:
         del self._lanes[request]
+        if not self._lanes:
+            self._capacity.account.release()
+
+    def trim(self) -> None:
+        self._capacity.account.release()
+        if self._capacity.was_large:
+            self._capacity.was_large = False
+            self._graphs.trim()
+
+    def close(self) -> None:
+        self._capacity.account.release()
+        # An error's traceback may keep this batch alive, and must not keep the weights.
+        del self._graphs, self._lanes
 
     def tensors(self, request: Request) -> dict[str, Array]:
         """A request's cached keys and values, each [heads, tokens, head size], for parity."""
@@ -125,12 +165,20 @@ class StandardBatch:
         for name, tensor in (cohort.source | cohort.past).items():
             if name.startswith(PAST) and last is not None:
                 _, layer, *_, part = name.split(".")
-                plane = self._graphs.to_host(tensor)[row]
+                cached = self._graphs.to_host(tensor)[row]
                 if ".encoder." in name:
-                    found[f"cross.{layer}.{part}"] = plane[:, : len(request.source)]
+                    found[f"cross.{layer}.{part}"] = cached[:, : request.source_length]
                 else:
-                    found[f"present.{layer}.{part}"] = plane[:, -last.position - 1 :]
+                    found[f"present.{layer}.{part}"] = cached[:, -last.position - 1 :]
         return found
+
+    def _begin(self, requests: list[Request]) -> None:
+        """Encode some new requests' sources together."""
+        if requests:
+            source = _encode(self._graphs, requests) if self._network.has_encoder else {}
+            cohort = _Cohort(requests, source)
+            for row, request in enumerate(requests):
+                self._lanes[request] = [_Lane(cohort, row, None)]
 
     def _routes(self, request: Request, asked: Sequence[Node]) -> list[tuple[_Lane, list[Node]]]:
         """For each sequence in `asked`, the lane to go on from and the nodes to add."""
@@ -170,7 +218,8 @@ class StandardBatch:
         scores: dict[Node, Scores] = {}
         start = 0
         while start < width:
-            size = _CHUNK if self._graphs.takes_many_tokens or not cohort.past else 1
+            takes_many = self._graphs.takes_many_tokens or not cohort.past
+            size = self._capacity.chunk(len(rows)) if takes_many else 1
             chunk = [row[start : start + size] for row in padded]
             logits = self._run(cohort, chunk)
             flat = [node for row in chunk for node in row]
@@ -203,10 +252,11 @@ class StandardBatch:
         return outputs["logits"]
 
 
-def _encode(graphs: Graphs, sources: Sequence[Sequence[int]]) -> dict[str, Any]:
-    ids, mask = map(graphs.to_device, pad_right(sources))
-    outputs = graphs.run("encoder", {"input_ids": ids, "attention_mask": mask})
-    return {"encoder_hidden_states": outputs["last_hidden_state"], "encoder_attention_mask": mask}
+def _encode(graphs: Graphs, requests: Sequence[Request]) -> dict[str, Any]:
+    inputs = {name: graphs.to_device(array) for name, array in encoder_inputs(requests).items()}
+    hidden = graphs.run("encoder", inputs)["last_hidden_state"]
+    mask = graphs.to_device(pad_right([[1] * request.source_length for request in requests])[1])
+    return {"encoder_hidden_states": hidden, "encoder_attention_mask": mask}
 
 
 def _nodes_after(last: Node | None, node: Node | None) -> list[Node]:

@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from runtime.backends.sessions import Cpu
+from runtime.backends.device import INPUT_TYPES, Cpu, shrink_arena
+from runtime.bundle.manifest import CacheShape
 from runtime.bundle.ports import PAST, PRESENT
 from runtime.core.arrays import Array
 from runtime.core.errors import GraphError, brief
 from runtime.core.scores import Scores, rank
 
-_DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+_USUAL_SIZE = 32  # in place of a number of heads, or a head size, that a graph leaves open
 
 
 class OnnxGraphs:
     device = "cpu"
 
-    def __init__(self, files: Mapping[str, Path], threads: int, takes_many_tokens: bool) -> None:
+    def __init__(self, files: Mapping[str, Path], cpu: Cpu, takes_many_tokens: bool) -> None:
         self.takes_many_tokens = takes_many_tokens
-        cpu = Cpu(threads)
         sessions = {path: cpu.open(path, "all") for path in set(files.values())}
         self._sessions = {graph: sessions[path] for graph, path in files.items()}
         self._inputs = {
@@ -45,9 +45,9 @@ class OnnxGraphs:
         try:
             return dict(zip(names, self._sessions[graph].run(names, feeds), strict=True))
         except Exception as error:  # ONNX Runtime's errors share no narrower base
-            shape = list(inputs["input_ids"].shape)
+            shape = list(next(iter(feeds.values())).shape)
             raise GraphError(
-                f"The {graph} graph fails on ids of shape {shape}: {brief(error)}"
+                f"The {graph} graph fails on an input of shape {shape}: {brief(error)}"
             ) from error
 
     def take_rows(self, tensors: Mapping[str, Any], rows: Array) -> dict[str, Any]:
@@ -58,6 +58,23 @@ class OnnxGraphs:
         return rank(
             (rows if len(places) == len(rows) else rows[places]).astype(np.float32, copy=False)
         )
+
+    def trim(self) -> None:
+        for session in set(self._sessions.values()):
+            shrink_arena(session)
+
+    def cache_shape(self, is_cross: bool) -> CacheShape | None:
+        """From the inputs of decoder-with-past, for graphs whose manifest does not say."""
+        shapes = [
+            port.shape
+            for name, port in self._inputs["decoder_with_past"]
+            if name.startswith(PAST) and name.endswith(".key") and (".encoder." in name) == is_cross
+        ]
+        if not shapes:
+            return None
+        _, heads, _, head_size = shapes[0]
+        sizes = [size if isinstance(size, int) else _USUAL_SIZE for size in (heads, head_size)]
+        return CacheShape(len(shapes), *sizes)
 
     def to_device(self, array: Array) -> Any:
         return array
@@ -74,4 +91,4 @@ def _filler(port: Any, graph: str, inputs: Mapping[str, Any]) -> Array:
         past = inputs.get(f"{PAST}.0.decoder.key")
         return np.arange(inputs["input_ids"].shape[1]) + (0 if past is None else past.shape[2])
     _, heads, _, head_size = port.shape
-    return np.zeros((len(inputs["input_ids"]), heads, 0, head_size), _DTYPES[port.type])
+    return np.zeros((len(inputs["input_ids"]), heads, 0, head_size), INPUT_TYPES[port.type])

@@ -43,6 +43,10 @@ def require_cuda(index: int) -> None:
         )
 
 
+def gpu_memory(index: int) -> int:
+    return int(torch.cuda.get_device_properties(index).total_memory)
+
+
 def read_buffer(path: Path, name: str) -> Array:
     return _to_host(getattr(_load(path, "cpu"), name).float())
 
@@ -67,7 +71,7 @@ class TorchGraphs:
             torch.set_num_threads(threads)
         network = bundle.manifest.network
         if network.self_cache is None:
-            raise BundleError(f"The manifest of {bundle.folder} lacks the cache's shape.")
+            raise BundleError(f"The manifest of {bundle.folder} lacks the KV cache's shape.")
         self.device = device
         self._ports = standard_ports(network.self_cache.layers, network.has_encoder)
         self._module = _load(bundle.file(MODULE_FILE), device)
@@ -91,6 +95,10 @@ class TorchGraphs:
 
     def to_host(self, tensor: Any) -> Array:
         return _to_host(tensor)
+
+    def trim(self) -> None:
+        if self.device != "cpu":
+            torch.cuda.empty_cache()
 
     def to_device(self, value: Any) -> torch.Tensor:
         return value if isinstance(value, torch.Tensor) else torch.from_numpy(value).to(self.device)

@@ -5,7 +5,8 @@ import ctypes
 import io
 import sys
 
-from runtime.backends.sessions import CUDA_PROVIDER, ort
+from runtime.backends.device import ort
+from runtime.backends.fast.cuda.gpu import CUDA_PROVIDER
 from runtime.core.errors import CudaUnavailableError, DeviceError
 
 
@@ -23,20 +24,22 @@ def require_cuda(device_id: int) -> None:
                 f"second. {reinstall}"
             )
         raise CudaUnavailableError(f"This ONNX Runtime is the CPU-only wheel. {reinstall}")
-    with contextlib.redirect_stdout(
-        io.StringIO()
-    ):  # what it cannot find, opening a session reports
+    # Opening a session reports whatever this cannot find.
+    with contextlib.redirect_stdout(io.StringIO()):
         ort.preload_dlls()
 
 
+def gpu_memory(device_id: int) -> int:
+    """In bytes, used or not."""
+    driver, device, size = _driver(), ctypes.c_int(), ctypes.c_size_t()
+    status = driver.cuDeviceGet(ctypes.byref(device), device_id)
+    if status := status or driver.cuDeviceTotalMem_v2(ctypes.byref(size), device):
+        raise DeviceError(f"The NVIDIA driver cannot read cuda:{device_id} (CUDA error {status}).")
+    return size.value
+
+
 def gpu_count() -> int:
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        raise CudaUnavailableError(
-            "There is no NVIDIA driver here. Install one that supports CUDA 13, or in a container "
-            "pass the GPU in (`docker run --gpus all`)."
-        ) from None
+    driver = _driver()
     count = ctypes.c_int()
     if status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         raise CudaUnavailableError(
@@ -44,6 +47,16 @@ def gpu_count() -> int:
             "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
         )
     return count.value
+
+
+def _driver() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        raise CudaUnavailableError(
+            "There is no NVIDIA driver here. Install one that supports CUDA 13, or in a container "
+            "pass the GPU in (`docker run --gpus all`)."
+        ) from None
 
 
 def _installed(distribution: str) -> bool:

@@ -5,8 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from runtime.backends.device import Value
+from runtime.backends.fast.cuda.gpu import Gpu
 from runtime.backends.fast.memory import Block, BlockShape, Move
-from runtime.backends.sessions import Gpu, Value
 from runtime.bundle.folder import Bundle
 from runtime.core.arrays import Array
 from runtime.core.scores import Scores, Share, split_scores
@@ -28,8 +29,6 @@ class DeviceMemory:
         return Block(shape, value.data_ptr(), value)
 
     def copy(self, source: Block, target: Block, moves: Sequence[Move]) -> None:
-        if not moves:
-            return
         old = [_vectors(source.shape, move.row, move.slots) for move in moves]
         new = [
             _vectors(target.shape, to_row, range(to_slot, to_slot + len(slots)))
@@ -86,8 +85,8 @@ class _DeviceTable:
 
 
 def _vectors(shape: BlockShape, row: int, slots: Sequence[int]) -> Array:
-    """Where some slots of a row are in a flat block, for every plane and head."""
-    heads = (np.arange(shape.planes)[:, None] * shape.rows + row) * shape.heads + np.arange(
+    """Where some slots of a row are in a flat block, for every tensor and head."""
+    heads = (np.arange(shape.tensors)[:, None] * shape.rows + row) * shape.heads + np.arange(
         shape.heads
     )
     return np.asarray(heads.reshape(-1, 1) * shape.slots + np.array(slots, np.int64)).ravel()

@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from runtime.backends.device import Session, Value, ort
 from runtime.backends.fast.cuda.memory import DeviceMemory
 from runtime.backends.fast.kv_cache import power_of_two
 from runtime.backends.fast.runner import Feed, RowRange, step_inputs, step_outputs
-from runtime.backends.sessions import Session, Value, ort
 from runtime.core.arrays import Array
 from runtime.core.errors import brief, warn
 from runtime.core.scores import Scores
 
 MAX_CAPTURES = 64  # for a model's lifetime: the CUDA provider frees them only with the session
-_MAX_CAPTURED_TOKENS = 256  # larger runs spend little of their time on launching kernels
+_MAX_CAPTURED_TOKENS = 256  # larger passes spend little of their time on launching kernels
 _UNCAPTURED = -1
 
 
@@ -45,33 +45,26 @@ class _Bucket(NamedTuple):
 
 
 class CudaRunner:
-    keeps_capacity = True
-
     def __init__(self, captures: Captures, memory: DeviceMemory, vocab_size: int) -> None:
         self._captures = captures
         self._memory = memory
         self._vocab_size = vocab_size
         self._buckets: dict[tuple[int, int], _Bucket] = {}
-        self._blocks: tuple[object, object] = (None, None)
 
-    def padded(self, width: int) -> int:
-        return power_of_two(width)
-
-    def run(self, feeds: Sequence[Feed], window: RowRange) -> list[Scores]:
+    def run(self, feeds: Sequence[Feed], rows: RowRange, is_only_pass: bool) -> list[Scores]:
         width = max(len(feed.nodes) for feed in feeds)
-        shape = (power_of_two(window.rows), self.padded(width))
-        # Padding rows are written to as well, so they must belong to no request.
-        if not window.is_whole_batch or shape[0] * shape[1] > _MAX_CAPTURED_TOKENS:
-            inputs = step_inputs(feeds, window, width, window.own.slots)
-            return self._run(self._new_bucket(inputs, window, _UNCAPTURED), inputs)
-        window = window._replace(rows=shape[0])
-        inputs = step_inputs(feeds, window, shape[1], window.own.slots)
+        shape = (power_of_two(rows.rows), power_of_two(width))
+        cache, filled = rows.self_kv, max(feed.start for feed in feeds)
+        # Padding is written to the cache too, so it needs rows and slots that no request has.
+        has_room = is_only_pass and shape[0] <= cache.rows and filled + shape[1] <= cache.slots
+        if not has_room or shape[0] * shape[1] > _MAX_CAPTURED_TOKENS:
+            inputs = step_inputs(feeds, rows, width, rows.self_kv.slots)
+            return self._run(self._new_bucket(inputs, rows, _UNCAPTURED), inputs)
+        rows = rows._replace(rows=shape[0])
+        inputs = step_inputs(feeds, rows, shape[1], rows.self_kv.slots)
         inputs["scored"] = np.resize(inputs["scored"], shape[0] * shape[1])
-        if window.blocks != self._blocks:
-            self.forget()
-            self._blocks = window.blocks
         if shape not in self._buckets:
-            self._buckets[shape] = self._new_bucket(inputs, window, self._captures.new_id())
+            self._buckets[shape] = self._new_bucket(inputs, rows, self._captures.new_id())
         bucket = self._buckets[shape]
         if bucket.graph_id == _UNCAPTURED or not self._captures.enabled:
             return self._run(bucket._replace(graph_id=_UNCAPTURED), inputs)
@@ -83,20 +76,23 @@ class CudaRunner:
             warn(f"Decoding without CUDA graphs, which is slower: {brief(error)}")
             return scores
 
-    def forget(self) -> None:
+    def rescore(self, feed: Feed, row: RowRange) -> list[Scores]:
+        return self.run([feed], row, is_only_pass=False)
+
+    def unbind(self) -> None:
         for bucket in self._buckets.values():
             if bucket.graph_id != _UNCAPTURED:
                 with suppress(Exception):  # it is never replayed again either way
                     self._captures.session.release_captured_graph(bucket.graph_id)
-        self._buckets, self._blocks = {}, (None, None)
+        self._buckets = {}
 
-    def _new_bucket(self, inputs: dict[str, Array], window: RowRange, graph_id: int) -> _Bucket:
+    def _new_bucket(self, inputs: dict[str, Array], rows: RowRange, graph_id: int) -> _Bucket:
         gpu = self._memory.gpu
         buffers = {
             name: gpu.allocate(array.shape, array.dtype.type) for name, array in inputs.items()
         }
         binding, outputs = gpu.bind(self._captures.session, buffers), []
-        window.bind(binding)
+        rows.bind(binding)
         for name, (shape, dtype) in step_outputs(len(inputs["scored"]), self._vocab_size).items():
             outputs.append(gpu.allocate(shape, dtype))
             binding.bind_ortvalue_output(name, outputs[-1])

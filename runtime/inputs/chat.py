@@ -5,7 +5,7 @@ from typing import Any
 
 from runtime.core.errors import InputError, warn
 from runtime.core.options import Options
-from runtime.text.chat.control_tokens import ControlTokens, unmarked
+from runtime.inputs.control_tokens import ControlTokens, unmarked
 from runtime.text.chat.messages import REASONING_KEYS, normalise, plain_data
 from runtime.text.chat.template import Message, render
 from runtime.text.tokenizer import Tokenizer

@@ -1,4 +1,4 @@
-"""Drafting changes how fast the answer comes, and never the answer."""
+"""Speculative decoding changes how fast the answer comes, and never the answer."""
 
 import random
 
@@ -8,9 +8,12 @@ from hypothesis import strategies as st
 
 import runtime
 from runtime.backends.fast.batch import FastBatch
-from runtime.speculative import draft_model as drafting
-from runtime.speculative.draft_length import DraftLength, Guesses
-from runtime.speculative.prompt_lookup import LONGEST_MATCH, Copier
+from runtime.core.limits import MAX_LOOKUP_MATCH
+from runtime.speculative import draft_model
+from runtime.speculative.adaptive_length import AdaptiveLength
+from runtime.speculative.draft_length import Outcome
+from runtime.speculative.prompt_lookup import NgramIndex
+from runtime.speculative.proposal import Proposal
 from tests.support.files import copy_of, tercet
 from tests.support.subject import Subject
 from tests.test_decoding import draw_filters, likely_tokens
@@ -73,7 +76,7 @@ def test_a_ruined_draft_changes_nothing_but_fails_parity(subject, exact_steps, t
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"do_sample": True, "seed": 1}])
 def test_proposals_stop_at_the_last_position(build, speculating, monkeypatch, options):
-    monkeypatch.setattr(drafting, "_MARGIN", 3)  # so that most steps have alternates
+    monkeypatch.setattr(draft_model, "MARGIN", 3)  # so that most steps have alternates
     subject = Subject.converted(*build("gpt2", n_positions=32))
     options = options | {"eos_token_id": None, "max_length": 33}
     for length in range(20, 32):
@@ -82,8 +85,8 @@ def test_proposals_stop_at_the_last_position(build, speculating, monkeypatch, op
 
 
 def test_prompt_lookup_proposes_no_token_that_the_decoder_lacks(build, monkeypatch):
-    monkeypatch.setattr(DraftLength, "steps", lambda _: 0)
-    monkeypatch.setattr(DraftLength, "copied_steps", lambda *most: min(5, most[-1]))
+    monkeypatch.setattr(AdaptiveLength, "draft_steps", lambda _: 0)
+    monkeypatch.setattr(AdaptiveLength, "lookup_steps", lambda *most: min(5, most[-1]))
     sizes = {
         "share_encoder_decoder_embeddings": False,
         "vocab_size": 400,
@@ -94,75 +97,65 @@ def test_prompt_lookup_proposes_no_token_that_the_decoder_lacks(build, monkeypat
     subject.assert_matches([[7, 7, 399, 398, 2]], max_new_tokens=8, suppress_tokens=others)
 
 
-def planned_after(plain, draft, extra, right):
-    """The depths that a planner settles on, given costs in seconds and a share of right guesses."""
-    planner, rng, depths = DraftLength(sequences=1), random.Random(0), []
+def record(length, drafted, proposing, verifying, taken, looked_up=0):
+    """Tell it of a step in which a lone search took `taken` tokens."""
+    proposal = Proposal([], 0, 0)
+    proposal.drafted, proposal.looked_up, proposal.match_length = drafted, looked_up, 3
+    length.record(proposal, proposing, verifying, [Outcome(taken, taken <= proposal.steps)])
+
+
+def settled_length(draft, extra, acceptance):
+    """The mean draft length, given costs as shares of a plain step."""
+    length, rng, depths = AdaptiveLength(31), random.Random(0), []
     for _ in range(600):
-        depths.append(steps := planner.steps())
-        if not steps:
-            planner.record_plain(plain)
-            continue
-        good = next((at for at in range(steps) if rng.random() > right), steps)
-        planner.record_guesses(
-            Guesses(steps), steps * draft, plain + steps * extra, [(good + 1, good < steps)]
-        )
+        depths.append(steps := length.draft_steps())
+        accepted = next((at for at in range(steps) if rng.random() > acceptance), steps)
+        record(length, steps, steps * draft, 1 + steps * extra, accepted + 1)
     return sum(depths[100:]) / len(depths[100:])
 
 
-def test_draft_length_adapts_and_drafting_turns_itself_off():
-    assert planned_after(1, 0.2, 0.05, right=0.99) > 9
-    assert 1 < planned_after(1, 0.2, 0.05, right=0.7) < 5
-    assert planned_after(1, 0.9, 0.3, right=0.99) < 0.1
-    assert planned_after(1, 0.2, 0.05, right=0.05) < 0.2
+def test_draft_length_adapts_and_falls_to_zero_where_it_does_not_pay():
+    assert settled_length(0.2, 0.05, acceptance=0.99) > 9
+    assert 1 < settled_length(0.2, 0.05, acceptance=0.7) < 5
+    assert settled_length(0.9, 0.3, acceptance=0.99) < 0.1
+    assert settled_length(0.2, 0.05, acceptance=0.05) < 0.2
 
 
-def test_one_slow_trial_does_not_keep_drafting_off():
-    planner, depths = DraftLength(sequences=1), []
+def test_one_slow_trial_does_not_keep_the_draft_model_off():
+    length, depths = AdaptiveLength(31), []
     for _ in range(40):
-        depths.append(steps := planner.steps())
-        if steps:
-            cold = 10 if sum(depths) == steps else 1
-            planner.record_guesses(
-                Guesses(steps), steps * 0.3 * cold, 1 + steps * 0.05, [(steps + 1, False)]
-            )
-        else:
-            planner.record_plain(1)
+        depths.append(steps := length.draft_steps())
+        cold = 10 if sum(depths) == steps else 1
+        record(length, steps, steps * 0.3 * cold, 1 + steps * 0.05, steps + 1)
     assert sum(depth > 8 for depth in depths[20:]) > 15
 
 
-def test_drafting_that_narrowly_pays_comes_back_soon_after_a_slow_spell():
-    planner, drafted = DraftLength(sequences=4), []
+def test_a_draft_model_that_narrowly_pays_comes_back_soon_after_a_slow_spell():
+    length, drafted = AdaptiveLength(7), []
     for index in range(1400):
         slowness = 1.3 if index < 1000 else 1
-        drafted.append(steps := planner.steps())
-        if steps:
-            planner.record_guesses(
-                Guesses(steps), steps * 0.6 * slowness, 1 + steps * 0.25, [(steps + 1, False)]
-            )
-        else:
-            planner.record_plain(1)
+        drafted.append(steps := length.draft_steps())
+        record(length, steps, steps * 0.6 * slowness, 1 + steps * 0.25, steps + 1)
     assert sum(map(bool, drafted[800:1000])) < 50
     assert sum(map(bool, drafted[1150:])) > 240
 
 
 @pytest.mark.parametrize("beams", [1, 3])
 def test_close_calls_are_checked_both_ways(subject, monkeypatch, beams):
-    """A round then ends at a doubt, where it would else go on from a wrong guess."""
+    """A proposal then ends at a close call, where it might else go on from a wrong token."""
     outcomes = []
-    monkeypatch.setattr(DraftLength, "steps", lambda _: 7)
-    monkeypatch.setattr(
-        DraftLength, "record_guesses", lambda *arguments: outcomes.extend(arguments[-1])
-    )
+    monkeypatch.setattr(AdaptiveLength, "draft_steps", lambda _: 7)
+    monkeypatch.setattr(AdaptiveLength, "record", lambda *arguments: outcomes.extend(arguments[-1]))
 
-    def wrong_guesses(margin):
+    def rejections(margin):
         outcomes.clear()
-        monkeypatch.setattr(drafting, "_MARGIN", margin)
+        monkeypatch.setattr(draft_model, "MARGIN", margin)
         for seed in range(6):
             options = {"min_new_tokens": 60, "max_new_tokens": 60, "no_repeat_ngram_size": 2}
             subject.model.generate(subject.ids(6, seed), num_beams=beams, **options)
         return sum(wrong for _, wrong in outcomes)
 
-    assert wrong_guesses(0.1) < wrong_guesses(0)
+    assert rejections(0.1) < rejections(0)
 
 
 @given(*[st.lists(st.integers(0, 2), min_size=1, max_size=11).map(tuple)] * 2, st.booleans())
@@ -171,15 +164,15 @@ def test_the_longest_match_is_found(read, history, searches_output):
         (length, source, place, text[place:])
         for source, text in enumerate([read, history][: 1 + searches_output])
         for place in range(len(text))
-        for length in range(2, min(LONGEST_MATCH, place, len(history)) + 1)
+        for length in range(2, min(MAX_LOOKUP_MATCH, place, len(history)) + 1)
         if text[place - length : place] == history[-length:]
     ]
-    match = Copier(read, 0 if searches_output else None).match(history)
+    match = NgramIndex(read, 0 if searches_output else None).match(history)
     assert match == (max(found)[::3] if found else None)
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "t5-v1.1"])
-def test_4_bit_bundles_copy_by_a_rule_that_no_other_request_changes(tiny, monkeypatch, kind):
+def test_int4_bundles_look_up_by_a_rule_that_no_other_request_changes(tiny, monkeypatch, kind):
     subject, steps, step = tiny(kind, precision="int4", min_agreement=0.1), [], FastBatch.step
     monkeypatch.setattr(FastBatch, "step", lambda *arguments: steps.append(1) or step(*arguments))
     others = [token for token in range(subject.eager.config.vocab_size) if token not in (7, 8)]
@@ -191,28 +184,26 @@ def test_4_bit_bundles_copy_by_a_rule_that_no_other_request_changes(tiny, monkey
     assert uncopied.token_ids == alone.token_ids
 
 
-def test_copying_is_chosen_while_it_is_right():
-    def copied_after(taken):
-        planner = DraftLength(sequences=1)
+def test_prompt_lookup_is_chosen_while_it_is_right():
+    def looked_up_after(taken):
+        length = AdaptiveLength(31)
         for _ in range(2):
-            planner.record_plain(1)
-        planner.record_guesses(Guesses(4), 4 * 0.4, 1.2, [(5, False)])
+            record(length, 0, 0, 1, 1)
+        record(length, 4, 4 * 0.4, 1.2, 5)
         for _ in range(30):
-            planner.record_guesses(Guesses(0, 8, 3), 0, 1.4, [(taken, taken <= 8)])
-        return planner.copied_steps(3, drafted=0, room=20)
+            record(length, 0, 0, 1.4, taken, looked_up=8)
+        return length.lookup_steps(3, drafted=0, available=20)
 
-    assert copied_after(taken=9) == 20
-    assert copied_after(taken=1) == 0
+    assert looked_up_after(taken=9) == 20
+    assert looked_up_after(taken=1) == 0
 
 
 @pytest.mark.parametrize("beams", [1, 3])
 def test_an_output_that_repeats_its_prompt_is_copied(tiny, monkeypatch, beams):
     subject, seen = tiny("qwen2"), []
-    monkeypatch.setattr(DraftLength, "steps", lambda _: 0)
-    monkeypatch.setattr(DraftLength, "copied_steps", lambda *most: min(5, most[-1]))
-    monkeypatch.setattr(
-        DraftLength, "record_guesses", lambda *arguments: seen.extend(arguments[-1])
-    )
+    monkeypatch.setattr(AdaptiveLength, "draft_steps", lambda _: 0)
+    monkeypatch.setattr(AdaptiveLength, "lookup_steps", lambda *most: min(5, most[-1]))
+    monkeypatch.setattr(AdaptiveLength, "record", lambda *arguments: seen.extend(arguments[-1]))
     # With only two tokens allowed, every pair is in the prompt.
     others = [token for token in range(subject.eager.config.vocab_size) if token not in (7, 8)]
     prompt = random.Random(0).choices([7, 8], k=40)
