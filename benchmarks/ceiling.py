@@ -1,4 +1,4 @@
-"""The least time that a row's matrix products can take here, with everything else free."""
+"""The least time that a row's matmuls can take here, with everything else free."""
 
 import math
 import tempfile

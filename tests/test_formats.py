@@ -182,10 +182,10 @@ def test_the_fast_step_runs_by_its_documented_inputs_with_any_source_mask(tiny, 
         for name in ("encoder", "decoder_init", "decoder_with_past")
     )
     (encoded,) = encoder.run(None, {"input_ids": ids, "attention_mask": mask})
-    planes = init.run(None, {"encoder_hidden_states": encoded})
+    cached_tensors = init.run(None, {"encoder_hidden_states": encoded})
     inputs = {"source_mask": mask, "new_lengths": np.array([1])}
-    for output, plane in zip(init.get_outputs(), planes, strict=True):
-        inputs |= {output.name: plane, output.name.replace("cross", "past"): np.zeros_like(plane)}
+    for output, cached in zip(init.get_outputs(), cached_tensors, strict=True):
+        inputs |= {output.name: cached, output.name.replace("cross", "past"): np.zeros_like(cached)}
     ranks = {"input_ids": 2, "position_ids": 2, "past_lengths": 1, "distances": 3, "scored": 1}
     inputs |= {name: np.zeros([1] * rank, np.int64) for name, rank in ranks.items()}
     (logits,) = step.run(["logits"], inputs)

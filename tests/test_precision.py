@@ -1,6 +1,7 @@
 """Lower precisions, the layers that keep a higher one, and the quality gate."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,12 +12,13 @@ from hypothesis import strategies as st
 from convert import families, pipeline
 from convert.case import Case
 from convert.checkpoint.opening import open_checkpoint
+from convert.emit.onnx.float_matmul import float_matmul
 from convert.emit.onnx.fused_ops import FusedOps
 from convert.emit.onnx.graph import MICROSOFT, Graph
 from convert.emit.onnx.quantized_matmul import StoredInt8
 from convert.emit.onnx.weight_file import WeightFile
 from convert.errors import ParityError, UnsupportedError
-from convert.network.architecture import join
+from convert.network.architecture import Weight, join
 from convert.parity.tensors import request_for
 from convert.pipeline import convert
 from convert.quantize.calibration import _forward
@@ -336,3 +338,21 @@ def test_flan_t5_base_with_one_activation_scale_per_tensor_fails_the_gate(monkey
     monkeypatch.setattr(FusedOps, "linears", per_tensor)
     with pytest.raises(ParityError, match="KL divergence"):
         convert("t5", "google/flan-t5-base", tmp_path / "out", Settings(precision="int8"))
+
+
+def test_an_fp16_head_of_over_a_gibibyte_is_widened_only_as_it_loads(tmp_path, monkeypatch):
+    head = Weight.of("head", torch.zeros(270_000, 1024, dtype=torch.float16))
+    with WeightFile(tmp_path / "weights.bin", int) as file:
+        graph = Graph(file, 24)
+        x = graph.input("x", np.float32, [1, 1024])
+        y = float_matmul(graph, x, head, "fp16", is_table=True, has_fp16=False)
+        graph.output("y", y, np.float32, [1, 270_000])
+        graph.save(tmp_path / "head.onnx")
+    options = Cpu(1)._options("constants")
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    monkeypatch.setattr(Cpu, "_options", lambda *_: options)
+    session = Cpu(1).open(tmp_path / "head.onnx")
+    session.run(None, {"x": np.ones((1, 1024), np.float32)})
+    events = json.loads(Path(session.end_profiling()).read_text())
+    assert {event["args"]["op_name"] for event in events if event["cat"] == "Node"} == {"Gemm"}
+    (tmp_path / "weights.bin").unlink()

@@ -61,7 +61,7 @@ class Blocks:
 
 
 def stack(parts: Sequence[Blocks]) -> Blocks:
-    """Layers that read alike, as one with all their outputs."""
+    """Layers with the same blocks and act-order, as one with all their outputs."""
     if len(parts) == 1:
         return parts[0]
     return replace(

@@ -32,8 +32,8 @@ class StandardGraphs:
     def decoder_with_past(self, ids: Tensor, mask: Tensor, *inputs: Tensor) -> list[Tensor]:
         ops = self._ops
         if self._architecture.encoder is not None:
-            own = [plane for index, plane in enumerate(inputs) if index % 4 < 2]
-            cross = [plane for index, plane in enumerate(inputs) if index % 4 >= 2]
+            own = [cached for index, cached in enumerate(inputs) if index % 4 < 2]
+            cross = [cached for index, cached in enumerate(inputs) if index % 4 >= 2]
             return self._after_source(ids, mask, own, cross)
         positions, *past = inputs
         distances = distances_between(ops, positions, self._positions_in(mask))
@@ -78,8 +78,8 @@ class StandardGraphs:
             _: int, attention: Attention, query: Tensor, key: Tensor, value: Tensor
         ) -> Tensor:
             for part in (key, value):
-                plane = transformer.by_head(ops, part, attention)
-                present.append(ops.concat([past[len(present)], plane], 2) if past else plane)
+                cached = transformer.by_head(ops, part, attention)
+                present.append(ops.concat([past[len(present)], cached], 2) if past else cached)
             return ops.attend(query, present[-2], present[-1], biases.of(attention), attention)
 
         hidden = transformer.run_stack(ops, architecture.decoder, ids, positions, attend, source)

@@ -16,7 +16,7 @@ from runtime.inputs.forms import Input
 
 _OUTPUT_TOKENS = 32
 _INPUT_TOKENS = 256
-_MEASURED_TOKENS = 1536  # every layer's activations are held for these, until the pass back
+_MEASURED_TOKENS = 1536  # every layer's activations are held for these, until the backward pass
 _GATED_TOKENS = 4096
 
 
@@ -45,7 +45,7 @@ def natural_cases(
 ) -> list[Case]:
     """Sequences like those that the model will see: prompts, or sources with their outputs.
 
-    Layers are measured on every other text, and the gate takes them all, the others first.
+    Calibration takes every other text, and the gate takes them all, the others first.
     """
     items: Sequence[Input] = own or samples.SAMPLES + samples.PROSE
     items = [*items[1::2], *items[::2]] if held_out else items[::2]

@@ -16,7 +16,7 @@ from runtime.backends.fast.kv_cache import cache_names
 from runtime.core.arrays import Array, pad_right
 from runtime.core.options import as_list
 
-_PREFILL_CHUNK = 512  # eager attention takes memory by the square of what it reads at once
+_PREFILL_CHUNK = 512  # eager attention takes memory by the square of a pass's tokens
 # These choose how transformers computes and what it returns, and never the tokens.
 _PLAIN_GENERATION = {
     "use_cache": True,
@@ -32,7 +32,7 @@ class Generation:
     ids: list[int]  # the input
     options: dict[str, Any]
     tokens: list[int]
-    step_scores: list[Array]  # greedy: each step's filtered logits, to tell a tie from a fault
+    step_scores: list[Array]  # greedy: each step's processed logits, to tell a tie from a fault
     score: float | None  # beams: the winner's
 
 
@@ -51,7 +51,7 @@ class Reference:
     @property
     def reach(self) -> int:
         """The distance at which attention changes: a sliding window, or T5's last bucket."""
-        return _reach(self.model.config)
+        return _magnitude(self.model.config)
 
     @torch.no_grad()
     def tensors(self, case: Case, scored: list[int]) -> dict[str, Array]:
@@ -64,8 +64,10 @@ class Reference:
             found["last_hidden_state"] = output.encoder_last_hidden_state[0]
             caches = {"cross": cache.cross_attention_cache, "present": cache.self_attention_cache}
         for prefix, part in caches.items():
-            planes = [plane[0] for layer in part.layers for plane in (layer.keys, layer.values)]
-            found |= dict(zip(cache_names(prefix, len(part.layers)), planes, strict=True))
+            cached_tensors = [
+                cached[0] for layer in part.layers for cached in (layer.keys, layer.values)
+            ]
+            found |= dict(zip(cache_names(prefix, len(part.layers)), cached_tensors, strict=True))
         found["logits"] = output.logits[0, scored]
         return {name: tensor.numpy() for name, tensor in found.items()}
 
@@ -134,12 +136,12 @@ class Reference:
         return own
 
 
-def _reach(config: Any) -> int:
+def _magnitude(config: Any) -> int:
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
     window = getattr(config, "sliding_window", None) if "sliding_attention" in kinds else None
     parts = filter(None, (getattr(config, name, None) for name in config.sub_configs))
     own = window or getattr(config, "relative_attention_max_distance", None) or 0
-    return max([own, *map(_reach, parts)])
+    return max([own, *map(_magnitude, parts)])
 
 
 def _padded(rows: Sequence[list[int]]) -> dict[str, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""An 8-bit copy of the output head whose products are proven ceilings on the true logits.
+"""An int8 copy of the LM head whose outputs are proven ceilings on the true logits.
 
 With x = hidden @ mixing, the logit of token v is x . w[v] + hidden . centre. Write x / step as
 q + d, with q in integers, and w[v] as its rounded value r[v] plus e[v]. By Cauchy-Schwarz,
@@ -14,12 +14,12 @@ from torch import Tensor
 from convert.quantize.int8 import Int8Weights, quantize_int8
 from convert.quantize.rows import sample_rows
 
-WIDEST_BOUNDED_HEAD = 2048  # the bound loosens with the width, and the head's share of a step falls
+WIDEST_BOUNDED_HEAD = 2048  # the bound loosens with the width, and the LM head matters less
 
-_WHITENING = 0.4  # at 0.5 the rows are spread alike in every direction
+_WHITENING = 0.4  # an exponent; 0.5 would whiten the rows fully
 _SAMPLED_ROWS = 16384
 _CHUNK = 4096
-_PEAK = 3.3  # how far the largest of some hundred normal values is from zero
+_PEAK = 3.3  # the expected maximum of a few hundred normal values, in standard deviations
 _SAFETY = 1.02  # for the rounding of fp32 itself, which is far smaller
 
 

@@ -1,4 +1,4 @@
-"""What each layer would lose in a lower precision, from one pass forward and one back.
+"""Calibration: what each layer would lose in a lower precision, from a forward and backward pass.
 
 A small change d in a layer's output adds (g . d)^2 / 2 to the KL divergence, on average, where g is
 the gradient of a random direction whose covariance is that of the model's own predictions.
@@ -24,7 +24,7 @@ FP16_LIMIT = 65504 / 4  # other inputs reach further than the samples do
 # The KL divergence that rotating an int8 layer's inputs must save, by the bundle's precision.
 _WORTH_ROTATING = {"int8": 5e-6, "int4": 3e-4}
 
-Group = tuple[Linear, ...]  # layers that read one input, and so are one product
+Group = tuple[Linear, ...]  # layers that share an input, and so are one matmul
 
 
 @dataclass
@@ -45,7 +45,7 @@ def calibrate(
         live = gradient.abs().amax(-1) > 0  # padding has no effect on the scores
         x, gradient = x[live], gradient[live]
         if group == (architecture.head,) and precisions[0] not in FLOAT_TYPES:
-            matrix = centred(matrix)  # and it is always in 8 bits, beside a 4-bit scout
+            matrix = centred(matrix)  # the LM head is always int8, with an int4 copy
             found[group] = _calibrate_layer(matrix, x, gradient, ["int8"])
             found[group].roundings["int4"] = fit_int4_head(matrix, x)
         else:
@@ -70,7 +70,7 @@ def calibrate(
 
 
 def fit_draft(architecture: Architecture, case: Case) -> dict[str, Rounding]:
-    """For each of the decoder's products, by its name. It needs no pass back."""
+    """How to round each of the decoder's matmuls, by its name. It needs no backward pass."""
     feed_forwards = [layer.feed_forward for layer in architecture.decoder.layers]
     attentions = [layer.self_attention for layer in architecture.decoder.layers]
     attentions += architecture.cross_attentions
@@ -106,9 +106,9 @@ def _calibrate_layer(
 ) -> Calibration:
     calibration, exact = Calibration(), x @ matrix.T
 
-    def loss_of(rough: Tensor) -> float:
+    def loss_of(quantized: Tensor) -> float:
         return float(
-            ((gradient * (rough - exact)).sum(-1).square().sum() / 2).nan_to_num(torch.inf)
+            ((gradient * (quantized - exact)).sum(-1).square().sum() / 2).nan_to_num(torch.inf)
         )
 
     for precision in precisions:
@@ -120,15 +120,15 @@ def _calibrate_layer(
                 loss = torch.inf
         else:
             choices, worth = Rounding.choices(precision, matrix, x), _WORTH_ROTATING[precisions[0]]
-            # Beside 4-bit layers, an 8-bit one's usual error is too small to spend time on.
+            # Beside int4 layers, an int8 layer's usual error is too small to be worth a rotation.
             rounding = fit(choices if precision == precisions[0] else choices[:2], matrix, x)
             loss = loss_of(rounding.matmul(x, matrix))
             if precision == "int8" and loss > worth and rounding is not choices[-1]:
-                # The fit goes by the usual row, but a few odd ones can cause most of the loss.
+                # `fit` minimises the mean error, but a few outlying rows can cause most of the KL.
                 least = loss_of(choices[-1].matmul(x, matrix))
                 if least < loss - worth:
                     rounding, loss = choices[-1], least
-            # The loss is of plain rounding: on the rows that it was fitted to, this would flatter.
+            # The loss leaves out error compensation, which would look too good on its own samples.
             calibration.roundings[precision] = (
                 rounding.with_error_compensation(x) if precision == "int4" else rounding
             )
@@ -140,7 +140,7 @@ Observer = Callable[[Group, Tensor, Tensor, Tensor], None]
 
 
 class _Matmul(torch.autograd.Function):
-    """Reads its weight again on the way back, so that only one is ever in memory."""
+    """Reads its weight again in the backward pass, so that only one is ever in memory."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, group: Group, observe: Observer) -> Tensor:

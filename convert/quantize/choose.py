@@ -1,4 +1,4 @@
-"""From measurements to a plan: the layers that cannot take a precision keep a higher one."""
+"""From calibration to a plan: the layers that cannot take a precision keep a higher one."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ _BYTES: dict[Precision, float] = {"int4": 0.625, "int8": 1, "fp16": 2, "bf16": 2
 # The KL divergence per token to aim for, and how much larger the layers may get for that alone.
 _AIMS: dict[Precision, float] = {"int4": 0.02, "int8": 0.0005, "fp16": 0.0005, "bf16": 0.002}
 _GROWTH = 1.2
-# Times the average loss for each byte, which an int8 layer must save to be worth fp32's slowness.
+# fp32 is slow, so an int8 layer moves up only if it saves this many times the mean loss a byte.
 _STANDS_OUT = 3
 
 
@@ -41,7 +41,7 @@ def choose_plan(
     if precision == "fp16":
         chosen |= dict.fromkeys(_unbounded(architecture), "fp32")
     if precision not in FLOAT_TYPES:
-        del chosen[(head,)]  # the measurement does not see its best tokens rescored
+        del chosen[(head,)]  # calibration does not see that its best tokens are computed again
 
     def loss(group: Group, level: Precision) -> float:
         return calibrated[group].loss.get(level, 0.0)
@@ -72,7 +72,7 @@ def choose_plan(
 
     worst = sorted(chosen, key=lambda group: -loss(group, chosen[group]))[:3]
     if precision not in FLOAT_TYPES:
-        chosen[(head,)] = "int8"  # in 4 bits, it would blur the probabilities of all other tokens
+        chosen[(head,)] = "int8"  # int4 would blur the other tokens' probabilities
     raised = {group: level for group, level in chosen.items() if level != precision}
     exceptions = {layer.weight.name: level for group, level in raised.items() for layer in group}
     roundings = {
@@ -94,14 +94,14 @@ def choose_plan(
 
 
 def exact_plan(architecture: Architecture, case: Case) -> Plan:
-    """fp32 in the fast layout, with the quantized copies that spare it work."""
+    """fp32 in the fast layout, with its draft model and shortlist."""
     head = architecture.head.weight
     if not _has_a_large_head(architecture):
         return Plan()
     draft = Plan(
         "int8",
         exceptions={head.name: "int4"},
-        wide_tables=frozenset([head.name, architecture.decoder.embedding.name]),  # it shares them
+        wide_tables=frozenset([head.name, architecture.decoder.embedding.name]),  # not copied
         roundings=fit_draft(architecture, case),
         is_draft=True,
         shortlists=True,
@@ -115,7 +115,7 @@ def wide_tables(architecture: Architecture) -> frozenset[str]:
 
 
 def _has_a_large_head(architecture: Architecture) -> bool:
-    """Drafts and shortlists save reading weights, which is not what takes a tiny model's time."""
+    """A draft model and a shortlist save memory traffic, which does not limit a tiny model."""
     shape = architecture.head.weight.shape
     return shape[0] > SHORTLIST and math.prod(shape) >= LARGE_HEAD
 

@@ -1,4 +1,4 @@
-"""Moving a layer's conditioning into the weights of the layer that feeds it, where it is free."""
+"""Folding SmoothQuant factors and Hadamard rotations into the layer before, where they are free."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -57,7 +57,7 @@ class _Folder:
         return replace(block, up=up, down=down)
 
     def _attention(self, old: Attention) -> Attention:
-        """Attention mixes tokens and not channels, so a change to a head's values comes through."""
+        """Attention mixes tokens, not channels, so a transform of the values passes through it."""
         new = old
         if old.scale != 1 and old.query_norm is None:
             new = replace(new, query=_with_outputs(old.query, lambda y: y * old.scale), scale=1.0)
@@ -65,7 +65,7 @@ class _Folder:
             value, output = self._move(old.value, old.output, old.head_size % len(HADAMARD) == 0)
             new = replace(new, value=value, output=output)
         before, after = ([one.query, one.key, one.value] for one in (old, new))
-        for matmul in (slice(0, 3), slice(0, 1), slice(1, 3)):  # one's own, or cross-attention's
+        for matmul in (slice(0, 3), slice(0, 1), slice(1, 3)):  # the fused QKV, Q alone, and KV
             self._rename(before[matmul], after[matmul])
         return new
 

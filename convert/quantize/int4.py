@@ -1,8 +1,8 @@
-"""Rounding weights to 4 bits, with no zero points, which would slow the kernels by a tenth.
+"""Rounding weights to int4, with no zero points, which would slow the kernels by a tenth.
 
-Inputs vary most along a few directions. So each block is rounded from values that are nudged to
-undo, along those directions, the errors of the blocks before it: GPTQ's idea, for a covariance of
-low rank plus a diagonal.
+Error compensation follows GPTQ, with the inputs' covariance taken as low rank plus a diagonal. Each
+block is adjusted before it is rounded, so as to cancel the errors of the blocks before it along the
+inputs' principal directions.
 """
 
 import math
@@ -16,13 +16,13 @@ from convert.quantize.rows import rows_at_a_time
 PREFERRED_BLOCK = 32
 
 _MIDDLE = 8
-_PEAK_STEPS = (7.4, 8.0, 8.7, 9.5)  # how far from zero a block's peak may be, before it is clipped
+_PEAK_STEPS = (7.4, 8.0, 8.7, 9.5)  # scales to try, as the steps from zero to a block's peak
 _DIRECTIONS = 128
-_UNSEEN = 3  # times each input's own variance, which stands for all that the samples miss
+_UNSEEN = 3  # the diagonal, as a multiple of each input's variance: what the samples miss
 
 
 def main_directions(x: Tensor) -> Tensor:
-    """[inputs, directions], each as long as rows like `x` reach along it. Inputs average one."""
+    """[inputs, directions]: the principal ones of the normalised rows, scaled by deviation."""
     x = x / x.square().mean(1, keepdim=True).sqrt().clamp(min=1e-30)
     mixes: Tensor = torch.linalg.eigh(x @ x.T).eigenvectors[:, -_DIRECTIONS:]
     return x.T @ mixes / math.sqrt(len(x))

@@ -1,4 +1,4 @@
-"""Weights as bytes with one scale for each output, which the fastest integer kernels multiply."""
+"""Rounding weights to int8 with one scale for each output, as the fastest integer kernels need."""
 
 from dataclasses import dataclass
 

@@ -9,7 +9,7 @@ from convert.quantize.rounding import Rounding
 from runtime.bundle.manifest import Precision
 
 INT4_HEAD = (
-    ".scout"  # after a head's name: a 4-bit copy, which finds the best token of a row or two
+    ".shortlist"  # after the LM head's name: its int4 copy, for the shortlist of a row or two
 )
 
 FLOAT_TYPES: dict[Precision, torch.dtype] = {
@@ -25,10 +25,10 @@ class Plan:
     as_stored: bool = False  # a quantized checkpoint's integers are kept, and no others are made
     exceptions: dict[str, Precision] = field(default_factory=dict)  # by the name of a weight
     wide_tables: frozenset[str] = frozenset()  # those that stay in fp32
-    roundings: dict[str, Rounding] = field(default_factory=dict)  # by the name of a whole product
+    roundings: dict[str, Rounding] = field(default_factory=dict)  # by the name of a whole matmul
     worst_layers: tuple[str, ...] = ()  # those that lose most, to name if the gate fails
-    draft: "Plan | None" = None  # for a copy of the decoder that guesses ahead
-    is_draft: bool = False  # it shares another model's caches, and its scores are only guesses
+    draft: "Plan | None" = None  # for the draft model, a quantized copy of the decoder
+    is_draft: bool = False  # it shares the model's KV cache, and only proposes tokens
     shortlists: bool = False  # the CPU's step can give the best few tokens in place of scores
 
     def of(self, weight: Weight) -> Precision:

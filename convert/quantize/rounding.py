@@ -1,4 +1,4 @@
-"""How one product is quantized, as fitted to the inputs that it was seen to read."""
+"""How one matmul is quantized, as fitted to its calibration inputs."""
 
 from dataclasses import dataclass, field, replace
 
@@ -20,13 +20,13 @@ _WORTH = (0.8, 0.5)  # the share of the squared error that smoothing, then rotat
 class Rounding:
     precision: Precision  # int8 or int4
     transform: InputTransform = field(default_factory=InputTransform)
-    importance: Tensor | None = None  # for 4 bits: the mean square of each conditioned input
-    block_size: int = PREFERRED_BLOCK  # for 4 bits, at most
-    directions: Tensor | None = None  # for 4 bits: those of the inputs, along which errors cancel
+    importance: Tensor | None = None  # for int4: the mean square of each transformed input
+    block_size: int = PREFERRED_BLOCK  # for int4, at most
+    directions: Tensor | None = None  # for int4's error compensation: the inputs' principal ones
 
     @classmethod
     def choices(cls, precision: Precision, weight: Tensor, x: Tensor) -> list["Rounding"]:
-        """For a layer that reads rows like `x`, the quickest to run first."""
+        """For a layer whose inputs are like `x`, the quickest to run first."""
         found = []
         for transform in InputTransform.choices(sample_rows(weight, _SAMPLED_OUTPUTS), x):
             squares = transform.inputs(x).square().sum(0)
@@ -34,7 +34,7 @@ class Rounding:
         return found
 
     def with_error_compensation(self, x: Tensor) -> "Rounding":
-        """The same, with errors that cancel each other on inputs like `x`."""
+        """The same, with rounding errors that cancel each other on inputs like `x`."""
         return replace(self, directions=main_directions(self.transform.inputs(x)))
 
     def quantize(self, weight: Tensor) -> Blocks | Int8Weights:
@@ -48,7 +48,7 @@ class Rounding:
         return self.quantize(weight).matmul(self.transform.inputs(x))
 
     def errors(self, weight: Tensor) -> Tensor:
-        """What rounding adds for each unit of each input: a standard deviation, in a bad row."""
+        """The rounding error's deviation per unit of each input, in the 99th-percentile row."""
         rows = sample_rows(weight, _ROWS_FOR_ERRORS)
         errors = self.quantize(rows).dequantize() - self.transform.weights(rows)
         worst, smoothing = (
@@ -59,12 +59,12 @@ class Rounding:
 
 
 def fit_int4_head(head: Tensor, x: Tensor) -> Rounding:
-    """For a centred head that only nominates tokens."""
+    """For a centred LM head that only picks the shortlist."""
     return replace(Rounding.choices("int4", head, x)[-1], block_size=128)
 
 
 def fit(choices: list[Rounding], weight: Tensor, x: Tensor) -> Rounding:
-    """Each step of conditioning costs time, so it must earn its place."""
+    """Smoothing and rotation each cost time, so each is chosen only if it cuts the error enough."""
     sample = sample_rows(weight, _SAMPLED_OUTPUTS)
     exact = x @ sample.T
     sizes = exact.square().sum(1).clamp_(min=1e-30)
@@ -76,5 +76,5 @@ def fit(choices: list[Rounding], weight: Tensor, x: Tensor) -> Rounding:
 
 
 def centred(head: Tensor) -> Tensor:
-    """What all tokens' rows share changes no probability, and would only use up the bits."""
+    """The LM head's mean row changes no probability, and would only use up the integers' range."""
     return head - head.mean(0)

@@ -1,4 +1,4 @@
-"""What every way of quantizing does with a matrix's rows."""
+"""Taking a large matrix's rows in parts, or a sample of them."""
 
 from torch import Tensor
 

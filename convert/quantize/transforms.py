@@ -1,4 +1,7 @@
-"""Changes to a layer's inputs that its weights undo, so that outliers do not set the scale."""
+"""SmoothQuant and Hadamard rotation: transforms of a layer's inputs that its weights undo.
+
+They keep a few large inputs from setting the quantization scale for all the others.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +24,9 @@ class InputTransform:
 
     @classmethod
     def choices(cls, weight: Tensor, x: Tensor) -> list[InputTransform]:
-        """For a layer that reads rows like `x`, the cheapest first."""
+        """For a layer whose inputs are like `x`, the cheapest first."""
         # The floors keep a channel that the samples left quiet from being blown up.
-        smoothing = (_reach(weight, floor=0.05) / _reach(x, floor=0.55)).sqrt()
+        smoothing = (_magnitude(weight, floor=0.05) / _magnitude(x, floor=0.55)).sqrt()
         can_rotate = weight.shape[1] % len(HADAMARD) == 0
         return [cls(), cls(smoothing), *[cls(smoothing, rotated=True)] * can_rotate]
 
@@ -39,8 +42,8 @@ class InputTransform:
         return torch.mm(rows.reshape(-1, len(HADAMARD)), HADAMARD).reshape(rows.shape)
 
 
-def _reach(rows: Tensor, floor: float) -> Tensor:
-    """How large each column gets beside the rest of its row, by a mean that favours peaks."""
+def _magnitude(rows: Tensor, floor: float) -> Tensor:
+    """Each column's size relative to its rows, by a fourth-power mean, which favours peaks."""
     shares = rows.square() / rows.square().mean(1, keepdim=True).clamp_(min=1e-30)
     squares = shares.square_().mean(0).sqrt_()
     return (squares + floor**2 * squares.mean()).clamp_(min=1e-12).sqrt_()

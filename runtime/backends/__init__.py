@@ -1,1 +1,1 @@
-"""Sessions, devices and caches, behind the step interface."""
+"""Sessions, devices and KV caches, behind the step interface."""

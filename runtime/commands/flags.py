@@ -52,7 +52,10 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "tools": (_JSON, "A list of the tools that a chat may call, as JSON schemas."),
     "continue_final_message": (bool, "Go on with a chat's last message instead of answering it."),
     "sanitize_control_tokens": (bool, "Read control tokens in chat messages as plain text."),
-    "skip_special_tokens": (bool, "Leave out all special tokens, or none. Default: only framing."),
+    "skip_special_tokens": (
+        bool,
+        "Leave out all special tokens, or none. Default: only start, end and the like.",
+    ),
     "add_special_tokens": (bool, "Add the tokenizer's start and end tokens."),
     "truncate": (bool, "Cut over-long inputs instead of refusing them."),
     "max_input_tokens": (int, "The longest input."),

@@ -61,7 +61,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     continue_final_message: bool | Phrase = False  # or the key to continue, in place of "content"
     sanitize_control_tokens: bool | None = None  # None: as the checkpoint's tokenizer says
     add_special_tokens: bool = True
-    skip_special_tokens: bool | None = None  # None: skip only those that frame the text
+    skip_special_tokens: bool | None = None  # None: skip only the structural ones
     truncate: bool = False
     max_input_tokens: Length | None = None
     source_lang: str | None = None

@@ -17,7 +17,7 @@ class Node:
 
 
 class Tree:
-    """Keeps one node per token sequence, so that beams, samples and drafts share their work."""
+    """Keeps one node per token sequence, so that beams, samples and proposals share their work."""
 
     def __init__(self) -> None:
         self._nodes: dict[tuple[Node | None, int], Node] = {}

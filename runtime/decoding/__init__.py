@@ -1,1 +1,1 @@
-"""Options, score filters, search strategies and the loop that drives them."""
+"""Decoding strategies, and the logits processors that they apply."""

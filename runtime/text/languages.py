@@ -27,7 +27,7 @@ def language_id(languages: Languages | None, code: str) -> int:
 def in_language(
     specials: SpecialTemplate, languages: Languages | None, code: str | None
 ) -> SpecialTemplate:
-    """A frame with its language token, if it has one, replaced by that of `code`."""
+    """A template with its language token, if it has one, replaced by that of `code`."""
     if not code:
         return specials
     new = language_id(languages, code)

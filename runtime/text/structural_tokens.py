@@ -1,4 +1,4 @@
-"""Which special tokens only frame a text, and so are left out of the output by default."""
+"""The special tokens that only give a text its structure, and are left out of output by default."""
 
 from functools import cached_property
 

@@ -44,7 +44,7 @@ def special_template_of(tokenizer: Any, argument: str = "text") -> SpecialTempla
 
 def target_template_of(tokenizer: Any, languages: Languages | None) -> SpecialTemplate:
     if languages is not None and languages.target_goes != "source_tag":
-        tokenizer = copy.copy(tokenizer)  # a target can be framed only once it has a language
+        tokenizer = copy.copy(tokenizer)  # a target's special tokens depend on its language
         tokenizer.tgt_lang = languages.default_target or next(iter(languages.ids))
     specials = special_template_of(tokenizer, "text_target")
     if languages is not None and languages.target_goes == "start_token":

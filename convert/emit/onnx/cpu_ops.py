@@ -18,7 +18,7 @@ class _Source(NamedTuple):
     last_slots: Value
     slots: Value
     bias: Value  # for the operator that takes no mask
-    nothing: Value | None = None  # the keys and values to add
+    nothing: Value | None = None  # an empty tensor, as the keys and values to append
 
 
 class CpuOps(FusedOps):
@@ -40,7 +40,8 @@ class CpuOps(FusedOps):
     def source_bias(self, mask: Value, ids: Value) -> Value:
         op = self.graph.op
         last = op("ArgMax", mask, axis=1, keepdims=0, select_last_index=1)
-        # This many ones mean that all padding is on the right, and each row has one new token.
+        # The mask has this many ones only if all padding is on the right and each row has one
+        # new token, which is what GroupQueryAttention needs here.
         most = self.add(op("ReduceSum", last, keepdims=0), op("Size", ids))
         goes_by_length = op("Equal", op("ReduceSum", mask, keepdims=0), most)
         padding, last, slots = self._as_int32(mask, last, op("Shape", mask, start=1))
@@ -55,7 +56,7 @@ class CpuOps(FusedOps):
         graph, heads, source = self.graph, attention.heads, self._sources.get(bias)
         if attention.kv_heads != heads:
             return super().attend(query, key, value, source.bias if source else bias, attention)
-        query = scaled(self, query, attention.scale)  # one token's kernel needs a scale of one
+        query = scaled(self, query, attention.scale)  # the one-token kernel needs a scale of 1
         settings: dict[str, Any] = {"domain": MICROSOFT, "num_heads": heads, "scale": 1.0}
         if source is None:
             return graph.op("MultiHeadAttention", query, key, value, None, None, bias, **settings)
@@ -71,7 +72,7 @@ class CpuOps(FusedOps):
             source = self._sources[bias] = source._replace(nothing=nothing)
 
         def by_length() -> list[Value]:
-            """Short sources do not pay for a long one's padding. It takes one token in a row."""
+            """Cross-attention that costs by each row's own source length, not the longest."""
             inputs = query, *[source.nothing] * 2, key, value, source.last_slots, source.slots
             return [
                 graph.op("GroupQueryAttention", *inputs, causal=0, kv_num_heads=heads, **settings)
@@ -93,7 +94,8 @@ class CpuOps(FusedOps):
             slots = graph.op("Shape", append.distances, start=2)
             self._lengths = self._as_int32(last_slots, slots, append.new_lengths)
         last, total, new = self._lengths
-        # It can split its inputs and, for most head sizes, rotate them, which saves those nodes.
+        # GroupQueryAttention can split a fused QKV and, for most head sizes, apply the rotary
+        # embedding, which saves those nodes.
         parts = list(step[:3])
         turned = inputs_to("RotaryEmbedding", step.query)
         if rotates := bool(turned) and attention.head_size % 16 == 0:
@@ -122,7 +124,11 @@ class CpuOps(FusedOps):
         )
 
     def _as_tables(self, cos: Value, sin: Value, append: Append) -> list[Value]:
-        """A row for each token, then as many unread ones as it insists on; and each token's row."""
+        """The cosine and sine tables for GroupQueryAttention, and each token's row in them.
+
+        The tables have a row for each new token. They are padded, since the operator requires a
+        row for each slot.
+        """
         op, literal = self.graph.op, self.graph.literal
         pads = self.concat(
             [literal([0, 0]), op("Shape", append.distances, start=2), literal([0])], 0

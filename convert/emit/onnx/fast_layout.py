@@ -73,7 +73,7 @@ def write_fast(
 
 
 def cache_shapes(architecture: Architecture) -> tuple[CacheShape, CacheShape | None]:
-    """Of self-attention, and of cross-attention if there is any."""
+    """Of the KV cache of self-attention, and of cross-attention if there is any."""
     layers = architecture.decoder.layers
     own, cross = layers[0].self_attention, layers[0].cross_attention
     return (
@@ -97,8 +97,8 @@ def _decoder_init(ops: FusedOps, architecture: Architecture) -> None:
     width = architecture.cross_attentions[0].key.weight.shape[1]
     encoded = graph.input("encoder_hidden_states", np.float32, ["batch", "source", width])
     cache = transformer.cross_cache(ops, architecture, encoded)
-    for name, plane in zip(cache_names("cross", shape.layers), cache, strict=True):
-        graph.output(name, plane, np.float32, _axes(shape, "source"))
+    for name, cached in zip(cache_names("cross", shape.layers), cache, strict=True):
+        graph.output(name, cached, np.float32, _axes(shape, "source"))
 
 
 def _step(ops: FusedOps, architecture: Architecture) -> None:
@@ -122,8 +122,8 @@ def _step(ops: FusedOps, architecture: Architecture) -> None:
     def attend(index: int, attention: Attention, query: Value, key: Value, value: Value) -> Value:
         cache, bias = past[2 * index : 2 * index + 2], biases.of(attention)
         step = CachedAttention(query, key, value, cache, bias, attention, append)
-        mixed, *planes = ops.attend_cached(step)
-        present.extend(planes)
+        mixed, *cached_tensors = ops.attend_cached(step)
+        present.extend(cached_tensors)
         return mixed
 
     head = architecture.head
@@ -139,8 +139,8 @@ def _step(ops: FusedOps, architecture: Architecture) -> None:
         output_scores_or_shortlist(ops, head, hidden)
     else:
         output_scores(ops, head, hidden)
-    for name, plane in zip(cache_names("present", own.layers), present, strict=True):
-        graph.output(name, plane, np.float32, _axes(own, "capacity"))
+    for name, cached in zip(cache_names("present", own.layers), present, strict=True):
+        graph.output(name, cached, np.float32, _axes(own, "capacity"))
 
 
 def _cache_inputs(graph: Graph, prefix: str, shape: CacheShape, slots: str) -> list[Value]:

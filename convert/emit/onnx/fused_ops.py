@@ -1,4 +1,4 @@
-"""`Ops` as ONNX Runtime's fused operators, with attention that writes its cache in place."""
+"""`Ops` as ONNX Runtime's fused operators, with attention that writes its KV cache in place."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ FAST_OPSET = 24
 
 
 class Append(NamedTuple):
-    """Where a step's tokens go in each row of the cache."""
+    """Where a step's tokens go in each row of the KV cache."""
 
     past_lengths: Value
     new_lengths: Value
@@ -35,7 +35,7 @@ class CachedAttention(NamedTuple):
     query: Value
     key: Value
     value: Value
-    past: Sequence[Value]  # the cache's keys and values
+    past: Sequence[Value]  # the cached keys and values
     bias: Value
     attention: Attention
     append: Append
@@ -48,7 +48,7 @@ class Storage:
     plan: Plan
     tables: Sequence[Weight]
     head: Weight  # stored by rows like a table, since rescoring looks them up
-    quantized: dict[str, Parts] = field(default_factory=dict)  # by the name of a product
+    quantized: dict[str, Parts] = field(default_factory=dict)  # by the name of a matmul
 
 
 def cached_head_size(attention: Attention) -> int:
@@ -57,17 +57,17 @@ def cached_head_size(attention: Attention) -> int:
 
 
 class FusedOps(OnnxOps, ABC):
-    """What the providers' graphs share. Only weights and their products are ever narrow."""
+    """What the providers' graphs share. Only weights and matmuls take a low precision."""
 
     has_fp16: bool
-    is_step = False  # of decoding, which mostly reads a few tokens
+    is_step = False  # whether this is decoder-with-past, which mostly takes a few tokens
 
     def __init__(self, graph: Graph, storage: Storage) -> None:
         super().__init__(graph, storage.tables)
         self.storage = storage
         self.plan = storage.plan
-        self.by_row: dict[Value, ByRow] = {}  # products whose last step the next operator may take
-        self._rms_norms: dict[Value, tuple[Value, Norm]] = {}  # what each such value was made from
+        self.by_row: dict[Value, ByRow] = {}  # matmuls whose row scaling an Add may take over
+        self._rms_norms: dict[Value, tuple[Value, Norm]] = {}  # each one's input and weights
 
     def embed(self, table: Weight, ids: Value) -> Value:
         precision = self.plan.of_table(table) if table in self.tables else "fp32"
@@ -118,12 +118,12 @@ class FusedOps(OnnxOps, ABC):
         return self.tokens_first(mixed)
 
     def source_bias(self, mask: Value, ids: Value) -> Value:
-        """What hides a source's padding from the decoder's `ids`."""
+        """The bias that hides a source's padding from the decoder's `ids`."""
         bias: Value = padding_bias(self, mask, ids)
         return bias
 
     def attend_cached(self, step: CachedAttention) -> list[Value]:
-        """Append the keys and values, and attend. Gives the result, then the cache's two planes."""
+        """Append to the KV cache, and attend. Gives the result, then the cached keys and values."""
         size, padded = step.attention.head_size, cached_head_size(step.attention)
         query, key, value = (self._resize_heads(part, size, padded) for part in step[:3])
         mixed, *present = self._append_and_attend(step._replace(query=query, key=key, value=value))
@@ -152,7 +152,7 @@ class FusedOps(OnnxOps, ABC):
             stored[joined.name] = store_rounded(file, layers, rounding)
         is_head = joined.weight.name == self.storage.head.name
         x = self._smooth(x, joined, rounding.transform.smoothing)
-        if rounding.transform.rotated:  # the head reads [scored, width]
+        if rounding.transform.rotated:  # the LM head's input is [scored, width]
             x = rotate(self, x, rank=2 if is_head else 3, width=joined.weight.shape[1])
 
         def matmul(weights: StoredBlocks | StoredInt8) -> Value:
@@ -168,7 +168,7 @@ class FusedOps(OnnxOps, ABC):
         key = f"{layer.name}.smoothing"
         if x not in self._rms_norms:
             return self.multiply(x, self.graph.weight(key, lambda: smoothing))
-        before, norm = self._rms_norms[x]  # the norm's gain takes it for free
+        before, norm = self._rms_norms[x]  # the factors fold into the norm's weights
         gain = Weight.of(f"{key}.gain", norm.weight.load() * smoothing)
         return self.norm(before, replace(norm, weight=gain))
 

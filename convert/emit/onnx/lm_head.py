@@ -1,4 +1,4 @@
-"""The end of a step graph: the logits, their best candidates, and their log-sum-exp."""
+"""The LM head of decoder-with-past: the logits, their best candidates, and their log-sum-exp."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -25,20 +25,20 @@ class Ranking(NamedTuple):
 
 
 class QuantizedLogits(NamedTuple):
-    """A quantized head's logits, before a factor and a term that all of a row's share."""
+    """A quantized LM head's output. A row's logits are its estimates * factor + term."""
 
     estimates: Value
     factor: Value | None
     term: Value | None
 
     def logits(self, ops: FusedOps, estimates: Value) -> Value:
-        """From some of each row's estimates, or all."""
+        """The logits of some of each row's estimates, or of all."""
         scaled = ops.multiply(estimates, self.factor) if self.factor else estimates
         return ops.add(scaled, self.term or 0)
 
 
 def quantized_logits(ops: FusedOps, head: Linear, hidden: Value) -> QuantizedLogits | None:
-    """None unless the head is quantized. `hidden` is [scored, width]."""
+    """None unless the LM head is quantized. `hidden` is [scored, width]."""
     table = head.weight
     if ops.plan.of(table) in FLOAT_TYPES:
         return None
@@ -51,22 +51,26 @@ def quantized_logits(ops: FusedOps, head: Linear, hidden: Value) -> QuantizedLog
     return QuantizedLogits(estimates, factor, ops.graph.op("MatMul", hidden, centre))
 
 
-def rank_head(ops: FusedOps, head: Linear, hidden: Value, rough: QuantizedLogits | None) -> Ranking:
+def rank_head(
+    ops: FusedOps, head: Linear, hidden: Value, quantized: QuantizedLogits | None
+) -> Ranking:
     graph, count = ops.graph, min(CANDIDATES, head.weight.shape[0])
-    if rough is None:
+    if quantized is None:
         (logits,) = ops.linears(hidden, [head])
         return ranking(graph, logits, *top_candidates(graph, logits, graph.literal([count])))
-    # A quantized head causes most changed tokens, so its best few are computed again.
-    _, ids = top_candidates(graph, rough.estimates, graph.literal([count]))
+    # Rounding in the LM head changes the most tokens, so its best few are computed again in float.
+    _, ids = top_candidates(graph, quantized.estimates, graph.literal([count]))
     best = graph.op("Gather", ids, graph.literal(range(min(count, SHORTLIST))), axis=1)
     precise = logits_of_tokens(ops, head, hidden, best)
-    logits = graph.op("ScatterElements", rough.logits(ops, rough.estimates), best, precise, axis=1)
+    logits = graph.op(
+        "ScatterElements", quantized.logits(ops, quantized.estimates), best, precise, axis=1
+    )
     values = graph.op("GatherElements", logits, ids, axis=1)
     return ranking(graph, logits, *in_order(graph, values, ids, count))
 
 
 def logits_of_tokens(ops: FusedOps, head: Linear, hidden: Value, ids: Value) -> Value:
-    """For each row of `hidden`, the logits of its own few `ids`, from the head's table."""
+    """For each row of `hidden`, the logits of its own few `ids`, from the LM head's float table."""
     graph = ops.graph
     rows = look_up(graph, head.weight, ops.plan.of_table(head.weight), ids)
     logits = ops.reshape(graph.op("MatMul", rows, ops.unsqueeze(hidden, 2)), [0, -1])
@@ -79,7 +83,7 @@ def top_candidates(graph: Graph, logits: Value, count: Value) -> list[Value]:
 
 
 def top_by_groups(graph: Graph, logits: Value, count: int, vocab_size: int) -> list[Value]:
-    """`top_candidates`, from the groups with the best maxima alone: quicker for many rows."""
+    """`top_candidates`, searching only the groups with the best maxima. Quicker for many rows."""
     op, literal = graph.op, graph.literal
     sizes = [size for size in _GROUP_SIZES if vocab_size % size == 0]
     if not sizes or vocab_size < 4 * count * sizes[0]:

@@ -1,4 +1,4 @@
-"""Linear layers with integer weights: stored once for all graphs, and fed conditioned inputs."""
+"""Storing quantized linear layers, once for all graphs, and rotating their inputs."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from convert.quantize.rounding import Rounding
 from convert.quantize.transforms import HADAMARD
 
 Stored = StoredBlocks | StoredInt8
-Parts = list[tuple[Sequence[Linear], Stored]]  # each product, with the layers that it computes
+Parts = list[tuple[Sequence[Linear], Stored]]  # each matmul, with the layers that it computes
 
 
 def store_rounded(file: WeightFile, layers: Sequence[Linear], rounding: Rounding) -> Parts:
@@ -25,7 +25,7 @@ def store_rounded(file: WeightFile, layers: Sequence[Linear], rounding: Rounding
 
 
 def store_as_they_are(file: WeightFile, layers: Sequence[Linear]) -> Parts:
-    """A checkpoint's integers as one product or, if it ordered their inputs apart, one each."""
+    """A GPTQ or AWQ checkpoint's layers as one matmul, or one each if their act-orders differ."""
     blocks = [layer.weight.blocks() for layer in layers if layer.weight.blocks]
     if all(own.reads_like(blocks[0]) for own in blocks):
         return [(layers, StoredBlocks.write(file, join(layers).name, stack(blocks)))]
@@ -34,7 +34,7 @@ def store_as_they_are(file: WeightFile, layers: Sequence[Linear]) -> Parts:
 
 
 def rotate(ops: OnnxOps, x: Value, rank: int, width: int) -> Value:
-    """Mix each run of neighbours along the last axis, as `InputTransform` does."""
+    """The Hadamard rotation of `InputTransform`, along the last axis."""
     kept, size = [0] * (rank - 1), len(HADAMARD)
     matrix = ops.graph.weight("rotation", lambda: HADAMARD)
     rotated = ops.graph.op("MatMul", ops.reshape(x, [*kept, width // size, size]), matrix)

@@ -1,4 +1,4 @@
-"""The fast layout's matrix products with quantized weights, which are in the file for any graph."""
+"""The fast layout's matmuls with int8 and int4 weights, which all graphs share in one file."""
 
 from typing import NamedTuple
 
@@ -67,11 +67,11 @@ class StoredInt8(NamedTuple):
     def integer_matmul(self, graph: Graph, x: Value, *, is_large: bool) -> tuple[Value, ByRow]:
         """Each row of `x` is rounded with a scale of its own, so no row depends on another.
 
-        Gives the product twice, whole and with its rows not yet scaled. A graph must use only one.
+        Gives the result twice: finished, and with its rows not yet scaled. A graph must use one.
         """
         op, last_axis = graph.op, graph.literal([-1])
         if unrectified := inputs_to("Relu", x):
-            # It needs no sign, and rounding to unsigned bytes does the rectifying.
+            # A ReLU's output has no sign, and rounding its input to unsigned bytes applies it.
             x, levels, zero = unrectified[0], 255, 0
             peaks = op("Relu", op("ReduceMax", x, last_axis))
         else:
@@ -88,19 +88,19 @@ class StoredInt8(NamedTuple):
             )
 
         def matmul(rows: Value) -> Value:
-            # The operator copies scales one by one: slower than a pass over a small result.
+            # The operator copies its scales one by one, so for a small result a Mul is quicker.
             return times(rows, scales) if is_large else op("Mul", times(rows, one), scales)
 
         return matmul(peaks), ByRow(matmul(one), peaks)
 
     def dynamic_matmul(self, graph: Graph, x: Value) -> Value:
-        """For a draft: one operator, which rounds all rows with one scale."""
+        """For the draft model: one operator, which rounds all rows with one scale."""
         inputs = x, graph.stored(self.codes), graph.literal(1, np.float32)
         y = graph.op("DynamicQuantizeMatMul", *inputs, domain=MICROSOFT)
         return graph.op("Mul", y, self.stored_scales(graph))
 
     def matmul_as_blocks(self, graph: Graph, x: Value) -> Value:
-        """For CUDA, which has no product of bytes. Loading the graph rearranges the weights."""
+        """For CUDA, which has no u8 x s8 matmul. Loading the graph rearranges the weights."""
         op, size = graph.op, block_size(self.inputs, BLOCK_SIZES[0])
         blocks = -(-self.inputs // size)
         codes = op("Cast", graph.stored(self.codes), to=TensorProto.UINT8)

@@ -1,4 +1,4 @@
-"""A cheaper end for the CPU's step: a few precise logits, and a ceiling on all the others."""
+"""The shortlist: a cheaper LM head that gives a few precise logits and a ceiling on the rest."""
 
 from dataclasses import replace
 from functools import partial
@@ -27,9 +27,9 @@ from convert.quantize.plan import INT4_HEAD
 from convert.quantize.rounding import centred
 from runtime.core.scores import CANDIDATES, SHORTLIST
 
-_BOUNDED = "shortlist"  # the name of an fp32 head's 8-bit copy
-_FEW_ROWS = 2  # for more, a product of bytes is quicker than one of 4 bits
-_DEVIATIONS = 6  # of a 4-bit logit's error, by which the best must lead the unlisted
+_BOUNDED = "shortlist"  # the name of an fp32 LM head's int8 copy
+_INT4_HEAD_ROWS = 2  # for more, an int8 matmul is quicker than an int4 one
+_DEVIATIONS = 6  # of the int4 LM head's error, by which the best token must lead the unlisted
 
 
 class Shortlist(NamedTuple):
@@ -54,12 +54,12 @@ def output_scores_or_shortlist(ops: FusedOps, head: Linear, hidden: Value) -> No
         ]
 
     def by_own_head() -> list[Value]:
-        rough = (_draft_logits if ops.plan.is_draft else quantized_logits)(ops, head, hidden)
-        shortlist = partial(_from_rough, rough=rough) if rough else _from_bounds
+        quantized = (_draft_logits if ops.plan.is_draft else quantized_logits)(ops, head, hidden)
+        shortlist = partial(_from_quantized, quantized=quantized) if quantized else _from_bounds
         return graph.either(
             wanted,
             lambda: listed(shortlist(ops, head, hidden)),
-            lambda: [*rank_head(ops, head, hidden, rough), *_no_shortlist(graph)],
+            lambda: [*rank_head(ops, head, hidden, quantized), *_no_shortlist(graph)],
         )
 
     if head.name + INT4_HEAD in ops.plan.roundings:
@@ -79,21 +79,21 @@ def output_scores_or_shortlist(ops: FusedOps, head: Linear, hidden: Value) -> No
 
 
 def _is_few(graph: Graph, hidden: Value) -> Value:
-    most = graph.input("int4_head_rows", np.int64, [], default=_FEW_ROWS)
+    most = graph.input("int4_head_rows", np.int64, [], default=_INT4_HEAD_ROWS)
     return graph.op("LessOrEqual", graph.op("Shape", hidden, end=1), most)
 
 
 def _draft_logits(ops: FusedOps, head: Linear, hidden: Value) -> QuantizedLogits | None:
-    """By the draft's own 4-bit head, or by the model's 8-bit one where that is the quicker."""
+    """By the draft model's int4 LM head for few rows, and by the model's int8 copy for more."""
     if _BOUNDED not in ops.storage.quantized:
         return quantized_logits(ops, head, hidden)
     graph, ((_, rows),) = ops.graph, ops.storage.quantized[_BOUNDED]
     assert isinstance(rows, StoredInt8)
 
     def by_int4() -> list[Value]:
-        rough = quantized_logits(ops, head, hidden)
-        assert rough is not None
-        return [rough.estimates]
+        quantized = quantized_logits(ops, head, hidden)
+        assert quantized is not None
+        return [quantized.estimates]
 
     def by_int8() -> list[Value]:
         x = graph.op("MatMul", hidden, graph.stored(f"{_BOUNDED}.mixing"))
@@ -105,29 +105,34 @@ def _draft_logits(ops: FusedOps, head: Linear, hidden: Value) -> QuantizedLogits
     )
 
 
-def _from_rough(ops: FusedOps, head: Linear, hidden: Value, rough: QuantizedLogits) -> Shortlist:
-    """The first tokens of a quantized head's own ranking."""
-    found = _shortlist(ops, head, hidden, rough.estimates)
-    return found._replace(ceiling=rough.logits(ops, found.ceiling))
+def _from_quantized(
+    ops: FusedOps, head: Linear, hidden: Value, quantized: QuantizedLogits
+) -> Shortlist:
+    """The best tokens of a quantized bundle's own LM head."""
+    found = _shortlist(ops, head, hidden, quantized.estimates)
+    return found._replace(ceiling=quantized.logits(ops, found.ceiling))
 
 
 def _from_int4_head(ops: FusedOps, head: Linear, hidden: Value) -> list[Value]:
-    """From a 4-bit copy of an 8-bit head, and whether that leaves no doubt of the best."""
+    """From the int4 copy of an int8 LM head, and whether its best token leads by the margin."""
     graph, op, int4_head = ops.graph, ops.graph.op, replace(head, name=head.name + INT4_HEAD)
-    rough, rounding = quantized_logits(ops, int4_head, hidden), ops.plan.roundings[int4_head.name]
-    assert rough is not None
-    found = _shortlist(ops, head, hidden, rough.estimates, for_few=True)
+    quantized, rounding = (
+        quantized_logits(ops, int4_head, hidden),
+        ops.plan.roundings[int4_head.name],
+    )
+    assert quantized is not None
+    found = _shortlist(ops, head, hidden, quantized.estimates, for_few=True)
     key, table = f"{int4_head.name}.errors", head.weight
     errors = graph.weight(key, lambda: _DEVIATIONS * rounding.errors(centred(table.load())))
     margin = op("ReduceL2", op("Mul", hidden, errors), graph.literal([-1]))
-    found = found._replace(ceiling=ops.add(rough.logits(ops, found.ceiling), margin))
+    found = found._replace(ceiling=ops.add(quantized.logits(ops, found.ceiling), margin))
     leads = op("Sub", op("Gather", found.logits, graph.literal([0]), axis=1), found.ceiling)
     least = op("ReduceMin", leads, graph.literal([0]), keepdims=0)
     return [*found, op("Greater", least, graph.literal(0, np.float32))]
 
 
 def _from_bounds(ops: FusedOps, head: Linear, hidden: Value) -> Shortlist:
-    """From an 8-bit copy of an fp32 head, whose products no true logit can exceed."""
+    """From the int8 copy of an fp32 LM head, whose outputs no true logit can exceed."""
     graph, op, bounded = ops.graph, ops.graph.op, bound_head(head.weight.load())
     last_axis, middle = graph.literal([-1]), graph.literal(MIDDLE, np.uint8)
     one = graph.literal(1, np.float32)
@@ -142,7 +147,7 @@ def _from_bounds(ops: FusedOps, head: Linear, hidden: Value) -> Shortlist:
     rounded = op("QuantizeLinear", x, one, middle)
     residue = op("ReduceL2", op("Sub", x, op("DequantizeLinear", rounded, one, middle)), last_axis)
     excess = op("Relu", op("Sub", residue, graph.literal(bounded.residue_length, np.float32)))
-    # What is the same for all of a row's tokens waits until only one is left.
+    # These terms are the same for all of a row's tokens, so only the ceiling gets them.
     shift = ops.add(
         ops.multiply(ops.multiply(excess, bounded.longest_row), step),
         op("MatMul", hidden, graph.weight(f"{_BOUNDED}.centre", lambda: bounded.centre[:, None])),

@@ -69,10 +69,10 @@ class _Graph(torch.nn.Module):
         if not own.layers or len(own.layers) != len(cross.layers):
             raise ValueError("it keeps no separate self-attention and cross-attention caches")
         layers = zip(own.layers, *[cross.layers] * (not past), strict=True)
-        planes = [
-            plane for pair in layers for layer in pair for plane in (layer.keys, layer.values)
+        cached_tensors = [
+            cached for pair in layers for layer in pair for cached in (layer.keys, layer.values)
         ]
-        return (logits, *planes)
+        return (logits, *cached_tensors)
 
 
 def write_traced(
@@ -111,7 +111,7 @@ def _examples(model: Any) -> tuple[dict[str, dict[str, Tensor]], dict[str, Ports
     first = dict(zip(standard_ports(0, True)["decoder_init"].inputs, start, strict=True))
     _, *cache = _Graph(model, "decoder_init")(**first)
     ports = standard_ports(len(cache) // 4, has_encoder=True)
-    step = [torch.full((_BATCH, 1), 5), mask, *(plane.contiguous() for plane in cache)]
+    step = [torch.full((_BATCH, 1), 5), mask, *(cached.contiguous() for cached in cache)]
     examples["decoder_init"] = first
     examples["decoder_with_past"] = dict(zip(ports["decoder_with_past"].inputs, step, strict=True))
     return examples, ports, encoded.shape[2]

@@ -31,7 +31,7 @@ def _matmul(x: Tensor, weight: Tensor) -> Tensor:
     rows = x.flatten(0, 1)
     if x.is_cuda or rows.size(0) > 16:
         return functional.linear(x, weight)
-    if rows.size(0) == 1 and weight.size(0) % 8 == 0:  # a single product would use a single core
+    if rows.size(0) == 1 and weight.size(0) % 8 == 0:  # a single matmul would use a single core
         parts = weight.view(8, -1, weight.size(1)).transpose(1, 2)
         return torch.bmm(x.expand(8, 1, -1), parts).view(1, 1, -1)
     return torch.mm(weight, rows.t()).t().contiguous().view(x.size(0), x.size(1), -1)
@@ -40,7 +40,7 @@ def _matmul(x: Tensor, weight: Tensor) -> Tensor:
 class _ModuleOps(TorchOps):
     """Weights become buffers of a module as they are first used, so run a graph before tracing it.
 
-    Only weights and their products take a low precision; all else stays in fp32.
+    Only weights and matmuls take a low precision; all else stays in fp32.
     """
 
     def __init__(

@@ -11,7 +11,7 @@ import numpy as np
 from runtime.core.arrays import Array
 
 FLOAT_BYTES = 4
-# NumPy's huge pages are quicker to fill and read. A plain mapping takes only the slots in use.
+# NumPy's huge pages are quicker. Above this, a plain mapping takes memory only for slots in use.
 _LARGEST_ON_HUGE_PAGES = 128 << 20
 
 

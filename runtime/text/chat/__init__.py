@@ -1,1 +1,1 @@
-"""Chat messages to token ids, as transformers' `apply_chat_template` gives them."""
+"""Chat messages to text, as transformers' `apply_chat_template` renders them."""
