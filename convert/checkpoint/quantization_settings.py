@@ -11,13 +11,13 @@ _FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json
 
 _HONOURED = {
     *("quant_method", "method", "checkpoint_format", "format", "version", "is_marlin_format"),
-    *("bits", "w_bit", "group_size", "q_group_size", "desc_act", "meta", "dynamic"),
+    *("bits", "w_bit", "group_size", "q_group_size", "desc_act", "meta", "dynamic", "extra_config"),
 }
 # The tensors themselves show what these did: which layers are packed, and with what zero points.
 _SEEN_IN_THE_TENSORS = {
     *("sym", "zero_point", "static_groups", "act_group_aware", "lm_head", "pack_dtype"),
     *("modules_to_not_convert", "modules_in_block_to_quantize", "inside_layer_modules"),
-    *("block_name_to_quantize", "to_quant_block_names", "quant_block_list", "extra_config"),
+    *("block_name_to_quantize", "to_quant_block_names", "quant_block_list"),
 }
 # How the quantizer searched for the weights, and which kernels were to run them.
 _HARMLESS = {
@@ -58,7 +58,8 @@ def read_quantization(folder: Path, config: dict[str, Any]) -> Quantization | No
     settings = quantization_settings(folder, config)
     if not settings:
         return None
-    method = str(settings.get("quant_method") or ("awq" if "w_bit" in settings else "gptq")).lower()
+    named = settings.get("quant_method") or settings.get("method")
+    method = str(named or ("awq" if "w_bit" in settings else "gptq")).lower()
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         method = "bitsandbytes"
     if method not in ("gptq", "awq"):
@@ -95,5 +96,9 @@ def _refuse_unknown(settings: dict[str, Any]) -> None:
     # GPTQModel has settings for single layers, and may record a rotation only among its notes.
     for overrides in (settings.get("dynamic") or {}).values():
         _refuse_unknown(overrides or {})
+    # So has auto-round. Its entries of 16 bits or more are the layers that it left unquantized.
+    for layer in (settings.get("extra_config") or {}).values():
+        checked = ("act_bits",) if (layer.get("bits") or 0) >= 16 else _ORDINARY_VALUES
+        _refuse_unknown({name: layer.get(name) for name in checked})
     if rotation := (settings.get("meta") or {}).get("rotation"):
         _refuse_unknown({"rotation": rotation})

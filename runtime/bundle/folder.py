@@ -19,8 +19,6 @@ from runtime.core.errors import BundleError, TercetError, brief
 
 LFS_POINTER = "version https://git-lfs."  # how a file begins that Git LFS has yet to fetch
 
-_WEIGHT_ENDINGS = (".bin", ".onnx_data", ".onnx.data")  # the last two are Optimum's
-
 
 class _Version(msgspec.Struct):
     format_version: int
@@ -108,9 +106,9 @@ class Bundle:
             raise BundleError(f"{self.folder} changed while it was being loaded. Load it again.")
 
     def weight_files(self) -> list[Path]:
-        """Those that ONNX graphs keep their weights in."""
-        names = [name for name in self.manifest.files if name.endswith(_WEIGHT_ENDINGS)]
-        return [self.file(name) for name in names if self.manifest.files[name].size]
+        """Those that an ONNX graph may keep its weights in. Optimum names them in several ways."""
+        paths = [self.file(name) for name in self.manifest.files if not name.endswith(".onnx")]
+        return [path for path in paths if path.is_file() and path.stat().st_size]
 
     @property
     def size(self) -> int:

@@ -29,7 +29,7 @@ class Loop:
         self._speculator = Speculator(backend, optimizations)
         self._share = 1 / batches
         self._max_sequences = MAX_SEQUENCES // min(batches, 2)
-        self._max_tasks = MAX_SEQUENCES  # fewer once the device has run out of memory
+        self._max_tasks = MAX_SEQUENCES  # halved if the device runs out of memory, and regrows
         self._turn = 0
         self._may_speculate = True
         self._full_at: object = None  # admission is not tried again until these counts change
@@ -130,6 +130,7 @@ class Loop:
             self._speculator.forget(task.request)
             task.request.forget_tree()
             self._may_speculate = True
+            self._max_tasks += 1
 
     def _release(self, task: Task) -> bool:
         """False if that failed, and the whole batch went with it."""
@@ -171,6 +172,7 @@ class Loop:
             self._backend.expire(0)
         elif len(tasks) == 1:
             tasks[0].job.fail(as_public_error(error))
+            self._max_tasks = MAX_SEQUENCES  # the batch's size was not to blame
         else:
             for task in tasks:
                 task.is_suspect = True
