@@ -123,9 +123,8 @@ class Model:
 
         job = await asyncio.to_thread(self._stream_job, text, options)
         _report_inputs([job])
-        async with aclosing(
-            calls.events_async(self.scheduler, job, self.processor.tokenizer)
-        ) as events:
+        events = calls.events_async(self.scheduler, job, self.processor.tokenizer)
+        async with aclosing(events):
             async for event in events:
                 if event.text:
                     yield event.text

@@ -164,6 +164,12 @@ def test_a_prompt_that_overflows_leaves_nothing_in_the_prefix_cache(tiny, tmp_pa
     for place in (17, 30, 35):
         with pytest.raises(runtime.InputError, match="not finite"):
             model.generate([*start[:place], 170, *start], max_new_tokens=2)
+    (cancelled,) = model.processor.requests([[*start[:20], 170, *start]], {})
+    batch = model.scheduler.backend.open(share=1)
+    batch.admit([cancelled])
+    batch.prefill({cancelled: cancelled.tree.chain(cancelled.prompt)[-1:]}, 32)
+    batch.admit([])
+    batch.release(cancelled)
     subject.assert_matches([start], model, max_new_tokens=4, suppress_tokens=[170])
 
 

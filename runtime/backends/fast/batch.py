@@ -157,9 +157,12 @@ class FastBatch:
             for chunk in chunks(len(missing[0]), most):  # such a row is alone in its group
                 nodes = [missing[0][chunk]]
                 scores.update(self._forward(runner, group, nodes, asks, is_chunk=True))
+        answers = {request: [scores[node] for node in nodes] for request, nodes in asks.items()}
         if not isfinite(sum(found.log_sum_exp for found in scores.values())):
             self._rows.may_hold_nan = True
-        return {request: [scores[node] for node in nodes] for request, nodes in asks.items()}
+            for request, own in answers.items():
+                by_request[request].holds_nan |= not all(isfinite(x.log_sum_exp) for x in own)
+        return answers
 
     def _forward(
         self, runner: Runner, group: range, missing: list[list[Node]], asks: Asks, is_chunk: bool

@@ -75,7 +75,7 @@ class PrefixReuse:
             self._store(row, row.slots.longest_sequence(row.exact))
 
     def _store(self, row: Row, slots: Sequence[int]) -> None:
-        if self._rows.may_hold_nan:
+        if row.holds_nan:  # a mask does not hide NaN, so it spoils the tokens before it too
             return
         if keys := block_keys([row.slots.nodes[slot].token for slot in slots]):
             whole_blocks = slots[: len(keys) * BLOCK_TOKENS]

@@ -22,6 +22,7 @@ class Row:
     exact: int = 0  # how many slots the model itself filled; the rest are the draft model's
     encoded: int = 0  # how many slots of the cross-attention KV cache are filled
     encoding: Iterator[KVCache | None] | None = None  # a long source's remaining passes
+    holds_nan: bool = False
     last_pass: tuple[Runner, Feed] | None = None
 
     @property
@@ -71,7 +72,7 @@ class Rows:
     def release(self, request: Request) -> None:
         row = self.by_request.pop(request)
         # Only a step's scores show whether the encoder's output was finite.
-        self.may_hold_nan |= bool(row.encoded and not row.exact)
+        self.may_hold_nan |= row.holds_nan or bool(row.encoded and not row.exact)
         if not self.by_request:
             self.in_order = []
             if not self.capacity.release():
@@ -109,6 +110,7 @@ class Rows:
             cache.copy([Move(row.index, range(lengths[row.index]), gap) for row, gap in pairs])
         for row, gap in pairs:
             rows[gap], row.index = row, gap
+            self.may_hold_nan |= row.holds_nan
         del rows[live:]
 
     def _need(self) -> Need:
