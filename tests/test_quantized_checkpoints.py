@@ -164,7 +164,7 @@ def test_an_all_zero_g_idx_is_refused(tmp_path):
         ({"dynamic": {"+:.*mlp.*": {"adapter": {"rank": 8}}}}, "adapter="),
         ({"act_bits": 8}, "act_bits"),
         ({"extra_config": {"model.layers.0.mlp.up_proj": {"act_bits": 4}}}, "act_bits"),
-        ({"quant_method": None, "method": "qqq"}, "not qqq"),
+        ({"method": "qqq"}, "qqq"),
         ({"data_type": "mx_fp"}, "data_type"),
         ({"newly_invented": 2}, "newly_invented"),
     ],

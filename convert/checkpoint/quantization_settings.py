@@ -10,7 +10,7 @@ from convert.errors import UnsupportedError
 _FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 
 _HONOURED = {
-    *("quant_method", "method", "checkpoint_format", "format", "version", "is_marlin_format"),
+    *("quant_method", "checkpoint_format", "format", "version", "is_marlin_format"),
     *("bits", "w_bit", "group_size", "q_group_size", "desc_act", "meta", "dynamic", "extra_config"),
 }
 # The tensors themselves show what these did: which layers are packed, and with what zero points.
@@ -33,6 +33,7 @@ _HARMLESS = {
 # Other values of these change what a layer computes, or how its weights are packed.
 _ORDINARY_VALUES: dict[str, tuple[Any, ...]] = {
     "data_type": ("int", "int_sym", "int_asym"),
+    "method": ("gptq", "awq"),
     "act_bits": (16, 32),
     "packing_format": ("auto_round:auto_gptq", "auto_round:auto_awq"),
 }
