@@ -251,12 +251,23 @@ def test_whatever_happens_each_surviving_request_has_eager_modes_tokens(
     wait_until(lambda: model.scheduler.is_idle)
 
 
-@pytest.mark.parametrize("settings", [{}, {"layout": "standard"}, {"precision": "int8"}])
-def test_overwriting_a_loaded_bundle_changes_nothing(tiny, tmp_path, settings):
+@pytest.mark.parametrize(
+    ("settings", "system"),
+    [
+        ({}, "this"),
+        ({}, "not Linux"),
+        ({"layout": "standard"}, "this"),
+        ({"precision": "int8"}, "this"),
+    ],
+)
+def test_overwriting_a_loaded_bundle_changes_nothing(tiny, tmp_path, settings, system):
     """In a process of its own, since a mapped file that shrinks kills its reader."""
     script = """
 import shutil, sys, runtime
-live, other = sys.argv[1:]
+from runtime.backends import private_weights
+live, other, system = sys.argv[1:]
+if system == "not Linux":
+    private_weights._MAPPINGS /= "missing"
 model, texts = runtime.load(live, threads=2), ["The ferry"] * 70
 expected = model.search(texts[0], max_new_tokens=8)
 shutil.copytree(other, live, dirs_exist_ok=True)
@@ -266,7 +277,7 @@ assert model.search(texts, max_new_tokens=8)[-1][0].token_ids == expected[0].tok
 """
     settings = settings | ({"min_agreement": 0.1} if "precision" in settings else {})
     live, other = (tiny("t5-v1.1", seed, **settings).bundle for seed in (0, 1))
-    command = [sys.executable, "-c", script, copy_of(live, tmp_path), other]
+    command = [sys.executable, "-c", script, copy_of(live, tmp_path), other, system]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
 

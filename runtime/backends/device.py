@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from runtime.backends.private_weights import private_weights
 from runtime.core.arrays import Array
 from runtime.core.errors import BundleError, DeviceError, TercetError, brief
 
@@ -147,13 +148,8 @@ class Cpu(Device):
             options.add_session_config_entry("session.force_spinning_stop", "1")
         for name, value in self._shared.items():
             options.add_initializer(name, value)
-        # Left to itself, ONNX Runtime would keep the files mapped, and a copy over them would
-        # change the model's answers or kill the process.
-        contents = [np.memmap(path, np.uint8, "r") for path in self._weight_files]
-        options.add_external_initializers_from_files_in_memory(
-            [path.name for path in self._weight_files], contents, [*map(len, contents)]
-        )
-        return self._load(graph, options, "CPUExecutionProvider")
+        with private_weights(options, self._weight_files):
+            return self._load(graph, options, "CPUExecutionProvider")
 
 
 def shrink_arena(session: Session) -> None:
