@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
 from pathlib import Path
 from time import perf_counter
 from typing import Any, cast
@@ -112,6 +112,22 @@ def growth(lines: Lines) -> None:
     seconds = medians({"": partial(model.score, lines[:32], lines[:32])})[""]
     tokens = sum(map(len, model.score(lines[:32], lines[:32])))
     print(f"scoring: {1000 * seconds / tokens:.2f} ms a target token")
+
+
+def long_input(lines: Lines) -> None:
+    model, text = loaded(T5_SMALL), " ".join(islice(cycle(lines), 400))
+    encode = partial(model.generate, text, truncate=True, max_input_tokens=4000, max_new_tokens=1)
+    print(f"a source of 4,000 tokens: {medians({'': encode}, rounds=1)['']:.1f} s")
+    stream, stamps = model.stream(TRANSLATE.format(lines[0]), **exactly(4000)), []
+    next(stream)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(encode)
+        for _ in stream:
+            stamps.append(perf_counter())
+            if call.done():
+                break
+    longest = max(after - before for before, after in pairwise(stamps))
+    print(f"a stream beside it waits at most {1000 * longest:.0f} ms between pieces")
 
 
 def quantized(lines: Lines) -> None:
@@ -243,7 +259,17 @@ def start(lines: Lines) -> None:
 def main() -> None:
     parts = {
         part.__name__: part
-        for part in (start, memory, processors, growth, quantized, ensembles, threads, jobs)
+        for part in (
+            start,
+            memory,
+            processors,
+            growth,
+            long_input,
+            quantized,
+            ensembles,
+            threads,
+            jobs,
+        )
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--corpus", type=Path, default=OWN_CORPUS, help="one sentence on each line")
