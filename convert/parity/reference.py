@@ -51,7 +51,7 @@ class Reference:
     @property
     def reach(self) -> int:
         """The distance at which attention changes: a sliding window, or T5's last bucket."""
-        return _magnitude(self.model.config)
+        return _reach(self.model.config)
 
     @torch.no_grad()
     def tensors(self, case: Case, scored: list[int]) -> dict[str, Array]:
@@ -136,12 +136,12 @@ class Reference:
         return own
 
 
-def _magnitude(config: Any) -> int:
+def _reach(config: Any) -> int:
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
     window = getattr(config, "sliding_window", None) if "sliding_attention" in kinds else None
     parts = filter(None, (getattr(config, name, None) for name in config.sub_configs))
     own = window or getattr(config, "relative_attention_max_distance", None) or 0
-    return max([own, *map(_magnitude, parts)])
+    return max([own, *map(_reach, parts)])
 
 
 def _padded(rows: Sequence[list[int]]) -> dict[str, torch.Tensor]:
