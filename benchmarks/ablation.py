@@ -5,7 +5,7 @@ import statistics
 from dataclasses import fields
 from pathlib import Path
 
-from benchmarks.engines import Setup
+from benchmarks.engines.engine import Setup
 from benchmarks.processes import Worker
 from benchmarks.rows import OWN_CORPUS, ROWS, Row, Work, read_corpus
 from runtime.backends.resources import default_threads
@@ -16,9 +16,9 @@ SWITCHES = [field.name for field in fields(Optimizations)]
 
 def switches_for(row: Row, precision: str) -> list[str]:
     """Those that can change anything on this row."""
-    if row.chat:
+    if row.kind == "chat":
         return ["prefix_cache"]
-    if row.bulk:
+    if row.per_call > 1:
         return ["shortlist", "replicas"]
     has_beams = "beams" in row.name or "summaries" in row.name
     speculation = {

@@ -1,25 +1,24 @@
 """The least time that a row's matmuls can take here, with everything else free."""
 
-import math
+import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 
 import numpy as np
-import onnx
 import torch
+import transformers
 
-from benchmarks.processes import bundle
-from benchmarks.rows import Row
+from benchmarks.processes import checkpoint
+from benchmarks.rows import Output, Row
 from convert.emit.onnx.graph import MICROSOFT, Graph
 from convert.emit.onnx.weight_file import WeightFile
 from runtime.backends.device import Cpu
-from runtime.bundle.folder import Bundle
-from runtime.text.tokenizer import Tokenizer
 
 _SIDE, _LAYERS, _MANY_ROWS = 2048, 24, 256  # 400 MB in fp32, which no cache holds
 _BYTES = {"fp32": 1, "int8": 1, "int4": 0.64}  # read for each weight; in fp32 a draft reads them
+_READS_THE_SOURCE = re.compile(r"encoder\.|(EncDecAttention|encoder_attn)\.[kv]")
 
 
 @dataclass(frozen=True)
@@ -47,34 +46,43 @@ class Machine:
 
 
 def least_seconds(
-    machine: Machine, row: Row, precision: str, inputs: list[str], outputs: list[str]
+    machine: Machine, row: Row, precision: str, inputs: list[str], outputs: list[Output]
 ) -> float:
     """Prefill is bound by arithmetic; steps by that or by memory, whichever is slower."""
-    exact = Bundle.open(bundle(row.model))
-    manifest = exact.manifest
-    assert manifest.embeddings is not None
-    tokenizer = Tokenizer(manifest.tokenizer, exact.file)
-    read = sum(len(tokenizer.encode(text)) for text in inputs)  # a chat's history counts once
-    steps = sum(len(tokenizer.encode(text, as_target=True)) for text in outputs)
-    rows = steps * (manifest.generation | row.options).get("num_beams", 1)
+    source = checkpoint(row.model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    options = transformers.GenerationConfig.from_pretrained(source).to_diff_dict() | row.options
+    read = sum(map(len, tokenizer(inputs)["input_ids"]))  # a chat's history counts once
+    if row.kind == "scoring":
+        tokens = read
+    elif options.get("min_new_tokens") == options.get("max_new_tokens", 0):
+        tokens = len(inputs) * options["max_new_tokens"]
+    else:
+        tokens = sum(map(len, tokenizer(outputs)["input_ids"]))
+    rows = tokens * options.get("num_beams", 1)
 
-    layers = _weights(exact, "decoder_with_past")
-    readers = layers if row.decoder_only else _weights(exact, "encoder", "decoder_init")
-    head = manifest.network.vocab_size * manifest.embeddings.width
+    readers, layers, head = _weights(source)
     rate = machine.fp32_a_second if precision == "fp32" else machine.int8_a_second
-    # Beams need the exact head, for its probabilities.
-    arithmetic = rows * (layers / rate + head / (rate if rows > steps else machine.int8_a_second))
+    # Beams and scoring need the exact head, for its probabilities.
+    head_rate = rate if rows > tokens or row.kind == "scoring" else machine.int8_a_second
+    arithmetic = rows * (layers / rate + head / head_rate)
+    steps = tokens / (row.per_call * row.clients)
     memory = steps * (layers * _BYTES[precision] + head * _BYTES["int4"]) / machine.bytes_a_second
-    return float(read * readers / rate + (arithmetic if row.bulk else max(arithmetic, memory)))
+    return float(read * readers / rate + max(arithmetic, memory))
 
 
-def _weights(exact: Bundle, *graphs: str) -> int:
-    """In the layers' matmuls."""
-    total = 0
-    for name in graphs:
-        graph = onnx.load(exact.graph("cpu", name), load_external_data=False).graph
-        total += sum(math.prod(x.dims) for x in graph.initializer if x.name.endswith(".T"))
-    return total
+def _weights(source: str) -> tuple[int, int, int]:
+    """In the matmuls of an input's token, of a new token's layers, and of the LM head."""
+    config = transformers.AutoConfig.from_pretrained(source)
+    kind = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
+    with torch.device("meta"):
+        model = getattr(transformers, f"AutoModelFor{kind}").from_config(config)
+    linears = ((name, x) for name, x in model.named_modules() if isinstance(x, torch.nn.Linear))
+    sizes = {name: linear.weight.numel() for name, linear in linears}
+    head = sizes.pop("lm_head")
+    of_source = sum(size for name, size in sizes.items() if _READS_THE_SOURCE.search(name))
+    layers = sum(sizes.values()) - of_source
+    return of_source or layers, layers, head
 
 
 def _seconds(precision: str, threads: int) -> tuple[float, float]:

@@ -5,7 +5,7 @@ import json
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,16 @@ import sacrebleu
 
 from benchmarks.ceiling import Machine, least_seconds
 from benchmarks.chart import draw
-from benchmarks.engines import ENGINES, Setup
+from benchmarks.contestants import contestants
+from benchmarks.engines import ENGINES
+from benchmarks.engines.engine import Setup
 from benchmarks.processes import LOG, Worker, checked_out
-from benchmarks.rows import OWN_CORPUS, ROWS, Row, Work, read_corpus
+from benchmarks.rows import OWN_CORPUS, ROWS, Output, Work, read_corpus
 from runtime.backends.resources import default_threads
 
 _OURS = ("tercet", "commit")
 _OUTCLASSED = 2.0  # a contestant this much slower than the best peer is timed only once
+_SAME_SCORE = 1e-4  # of a target's mean log-probability
 
 
 @dataclass
@@ -30,57 +33,25 @@ class Result:
     seconds: list[float] = field(default_factory=list)
     peak_mb: float = 0
     identical: int = 0
-    chrf: float = 0
+    chrf: float | None = None
 
     @property
     def median(self) -> float:
         return statistics.median(self.seconds)
 
 
-def contestants(row: Row, precision: str, threads: int) -> Iterator[tuple[str, Setup]]:
-    """Each engine that has this precision, in every configuration that can be its best."""
-
-    def entry(engine: str, label: str = "", **settings: object) -> tuple[str, Setup]:
-        return f"{engine} {label}".strip(), Setup(
-            engine, row.model, precision, "", threads, settings=settings
-        )
-
-    yield entry("tercet")
-    if precision == "fp32":
-        yield entry("eager")
-        if row.name == "t5-small":
-            yield entry("tercet", "standard layout", layout="standard")
-            yield entry("tercet", "TorchScript", format="torchscript")
-        if not row.decoder_only:
-            yield entry("optimum")
-    if precision != "int4" and row.bulk:
-        for batch in (32, 64):
-            yield entry(
-                "ctranslate2",
-                f"{threads} workers, batch {batch}",
-                workers=threads,
-                threads=1,
-                batch=batch,
-            )
-    elif precision != "int4":
-        yield entry("ctranslate2")
-        if precision == "int8":
-            yield entry("ctranslate2", "1 thread", threads=1)
-    yield entry("genai" if row.decoder_only else "openvino")
-
-
 def race(
     entries: Sequence[tuple[str, Setup]],
     work: Work,
     rounds: int,
-    expected: list[str] | None,
-) -> tuple[list[Result], list[str]]:
+    expected: list[Output] | None,
+) -> tuple[list[Result], list[Output]]:
     """Time the entries in turn. `expected` is eager mode's output, if it is known already."""
     workers, results, outputs = {}, {}, {}
     for label, setup in entries:
         try:
             worker = Worker(setup)
-            worker.run(work._replace(calls=[work.calls[-1][:32]]))  # loads it, and warms it up
+            worker.run(_warm_up(work, setup))
         except (RuntimeError, OSError, subprocess.CalledProcessError):
             if setup.engine in _OURS:
                 raise
@@ -99,16 +70,27 @@ def race(
         results[label].peak_mb = worker.close()
     expected = outputs.get("eager", expected) or _eager_outputs(entries[0][1], work)
     for label, result in results.items():
-        result.identical = sum(
-            a.strip() == b.strip() for a, b in zip(outputs[label], expected, strict=True)
-        )
-        result.chrf = sacrebleu.corpus_chrf(outputs[label], [expected]).score
+        result.identical = sum(map(_agree, outputs[label], expected))
+        if work.kind != "scoring":
+            result.chrf = sacrebleu.corpus_chrf(outputs[label], [expected]).score
     return list(results.values()), expected
 
 
-def _eager_outputs(like: Setup, work: Work) -> list[str]:
+def _warm_up(work: Work, setup: Setup) -> Work:
+    """Enough to load an engine, and to start each of its threads."""
+    texts = work.calls[-1][: 8 if setup.engine in ("eager", "optimum", "openvino") else 64]
+    return work._replace(calls=[texts])
+
+
+def _agree(output: Output, expected: Output) -> bool:
+    if isinstance(output, float) and isinstance(expected, float):
+        return abs(output - expected) <= _SAME_SCORE
+    return str(output).strip() == str(expected).strip()
+
+
+def _eager_outputs(like: Setup, work: Work) -> list[Output]:
     worker = Worker(Setup("eager", like.model, "fp32", "", like.threads, like.device))
-    _, outputs = worker.run(work)
+    _, outputs = worker.run(work._replace(clients=1))
     worker.close()
     return outputs
 
@@ -121,7 +103,8 @@ def show(title: str, results: Sequence[Result], count: int) -> float | None:
         spread = (max(x.seconds) - min(x.seconds)) / x.median
         print(
             f"  {x.label:<34}{x.median:>6.2f} s {spread:>7.0%} {x.median / ours:>8.2f}x "
-            f"{x.peak_mb:>6.0f} MB  {x.identical} of {count}, chrF {x.chrf:.0f}",
+            f"{x.peak_mb:>6.0f} MB  {x.identical} of {count}"
+            + ("" if x.chrf is None else f", chrF {x.chrf:.1f}"),
             flush=True,
         )
     for x in (x for x in results if x.engine == "commit"):

@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from benchmarks.engines import Setup, export_command
+from benchmarks.engines.engine import Setup, export_command
 from benchmarks.fidelity import megabytes, weight_megabytes
 from benchmarks.processes import measured, python_for
 from benchmarks.random_models import save_tokenizer

@@ -25,6 +25,7 @@ from benchmarks.rows import (
     SMOL,
     T5_SMALL,
     TRANSLATE,
+    exactly,
     read_corpus,
 )
 from runtime.bundle.folder import Bundle
@@ -62,10 +63,6 @@ def medians(calls: dict[str, Callable[[], object]], rounds: int = 3) -> dict[str
             call()
             times[name].append(perf_counter() - start)
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
-
-
-def exactly(tokens: int) -> dict[str, Any]:
-    return {"min_new_tokens": tokens, "max_new_tokens": tokens}
 
 
 def processors(lines: Lines) -> None:

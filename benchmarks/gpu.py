@@ -7,7 +7,7 @@ from pathlib import Path
 
 import runtime
 from benchmarks.compare import race, show
-from benchmarks.engines import Setup
+from benchmarks.engines.engine import Setup
 from benchmarks.processes import MODELS, bundle
 from benchmarks.random_models import save_random
 from benchmarks.rows import FLAN_T5_BASE, OWN_CORPUS, SMOL, T5_SMALL, TRANSLATE, Work, read_corpus

@@ -10,14 +10,16 @@ import time
 import tomllib
 import zipfile
 from dataclasses import asdict, replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from benchmarks.engines import Setup, export_command
-from benchmarks.rows import Work
+from benchmarks.engines import engine_class
+from benchmarks.engines.engine import Setup
+from benchmarks.rows import RANDOM, Output, Work
 
 ROOT = Path(__file__).parent.parent
 MODELS = ROOT / "models/bench"
@@ -59,8 +61,18 @@ def checked_out(revision: str) -> Path:
     return folder
 
 
+def checkpoint(model: str) -> str:
+    """A model with random weights is made on first use."""
+    if not model.startswith(RANDOM):
+        return model
+    from benchmarks.random_models import save_random
+
+    return str(save_random(model.removeprefix(RANDOM), MODELS / "random" / model))
+
+
 def converted(setup: Setup) -> Setup:
     """The setup with its model's folder, which is made if need be and kept until deleted."""
+    setup = replace(setup, model=checkpoint(setup.model))
     if setup.engine == "eager":
         return setup
     parts = [Path(setup.model).name]
@@ -76,15 +88,10 @@ def converted(setup: Setup) -> Setup:
         shutil.rmtree(folder, ignore_errors=True)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with LOG.open("ab") as log:
-            command = [str(python_for(setup.engine)), "-m", *export_command(setup)]
-            subprocess.run(
-                command,
-                check=True,
-                cwd=setup.code or ROOT,
-                env=_ENVIRONMENT,
-                stdout=log,
-                stderr=log,
-            )
+            run = partial(subprocess.run, check=True, env=_ENVIRONMENT, stdout=log, stderr=log)
+            python = str(python_for(setup.engine))
+            for command in engine_class(setup.engine).conversion(setup, python):
+                run(command, cwd=setup.code or ROOT)
         stamp.touch()
     return setup
 
@@ -112,7 +119,7 @@ class Worker:
                 text=True,
             )
 
-    def run(self, work: Work) -> tuple[float, list[str]]:
+    def run(self, work: Work) -> tuple[float, list[Output]]:
         print(json.dumps(work), file=self._process.stdin, flush=True)
         if not (answer := self._process.stdout.readline()):
             raise RuntimeError(f"the engine stopped; see {LOG}")
@@ -121,7 +128,8 @@ class Worker:
 
     def close(self) -> float:
         """Returns its peak resident memory, in MB."""
-        peak = peak_megabytes(self._process.pid)
+        servers = psutil.Process(self._process.pid).children()
+        peak = sum(peak_megabytes(process.pid) for process in (self._process, *servers))
         self._process.communicate()
         return peak
 

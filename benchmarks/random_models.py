@@ -1,5 +1,6 @@
-"""Checkpoints of real sizes with random weights, for timing without a download."""
+"""Checkpoints of real sizes with random weights, for timing models that are not at hand."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import tokenizers
 import torch
 import transformers
 
-from benchmarks.rows import OWN_CORPUS
+from benchmarks.rows import OWN_CORPUS, SMOL
 
 _T5 = {"model_type": "t5", "decoder_start_token_id": 0}
 _T5_V11 = _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
@@ -29,18 +30,66 @@ SIZES: dict[str, dict[str, Any]] = {
 }
 
 
+def _translator(width: int, layers: int, vocab_size: int) -> dict[str, Any]:
+    sizes = {"layers": layers, "attention_heads": width // 64, "ffn_dim": 4 * width}
+    stacks = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sizes.items()}
+    return stacks | {"d_model": width, "vocab_size": vocab_size, "scale_embedding": True}
+
+
+# These get a real tokenizer, which the peers' converters need. Their last token is for padding.
+DEPLOYED: dict[str, dict[str, Any]] = {
+    "marian": _translator(512, 6, 58_101)
+    | {"model_type": "marian", "activation_function": "swish", "decoder_start_token_id": 58_100},
+    "nllb-600m": _translator(1024, 12, 256_206) | {"model_type": "m2m_100", "pad_token_id": 1},
+    "llama-1b": {
+        "model_type": "llama",
+        "vocab_size": 128_256,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "tie_word_embeddings": True,
+    },
+}
+
+
 def save_random(size: str, folder: Path) -> Path:
-    if not (folder / "generation_config.json").exists():
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(**SIZES[size], pad_token_id=0, eos_token_id=1)
-        kind = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
+    if (folder / "generation_config.json").exists():
+        return folder
+    if size in DEPLOYED:
+        settings = _save_widened_tokenizer(DEPLOYED[size]["vocab_size"], folder) | DEPLOYED[size]
+    else:
+        settings = SIZES[size] | {"pad_token_id": 0, "eos_token_id": 1}
+    config = transformers.AutoConfig.for_model(**settings)
+    if size not in DEPLOYED:
         save_tokenizer(config.vocab_size, folder)
-        model = getattr(transformers, f"AutoModelFor{kind}").from_config(config)
-        decoder = model.get_decoder()
-        # Or the tied head would only echo each token, and any engine would agree with any other.
-        (getattr(decoder, "final_layer_norm", None) or decoder.norm).weight.data.normal_()
-        model.save_pretrained(folder)
+    torch.manual_seed(0)
+    kind = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
+    model = getattr(transformers, f"AutoModelFor{kind}").from_config(config)
+    # Or the tied head would only echo each token, and any engine would agree with any other.
+    norms = [part for part in model.get_decoder().modules() if "Norm" in type(part).__name__]
+    norms[-1].weight.data.normal_()
+    model.to(torch.float32 if config.is_encoder_decoder else torch.bfloat16).save_pretrained(folder)
     return folder
+
+
+def _save_widened_tokenizer(vocab_size: int, folder: Path) -> dict[str, Any]:
+    """SmolLM2's, with numbered tokens that no text has. Returns the special tokens' settings."""
+    spec = json.loads(transformers.AutoTokenizer.from_pretrained(SMOL).backend_tokenizer.to_str())
+    vocabulary = spec["model"]["vocab"]
+    vocabulary |= {f"Ġw{index}": index for index in range(len(vocabulary), vocab_size - 1)}
+    vocabulary["<pad>"] = vocab_size - 1
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(json.dumps(spec)),
+        unk_token="<|endoftext|>",
+        bos_token="<|im_start|>",
+        eos_token="<|im_end|>",
+        pad_token="<pad>",
+    )
+    tokenizer.save_pretrained(folder)
+    names = ("bos_token_id", "eos_token_id", "pad_token_id")
+    return {name: getattr(tokenizer, name) for name in names} | {"forced_eos_token_id": None}
 
 
 def save_tokenizer(vocab_size: int, folder: Path) -> None:

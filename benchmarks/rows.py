@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 OWN_CORPUS = Path(__file__).with_name("corpus.txt")
 TRANSLATE = "translate English to German: {}"
@@ -14,13 +14,21 @@ BART = "facebook/bart-large-cnn"
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# Sizes that people deploy, with random weights. `random_models.DEPLOYED` describes them.
+RANDOM = "random-"
+MARIAN, NLLB, LLAMA = (RANDOM + size for size in ("marian", "nllb-600m", "llama-1b"))
+
 _SYSTEM_SENTENCES = 30
+
+Kind = Literal["generation", "chat", "scoring"]  # in a chat, each input follows the answers so far
+Output = str | float  # a text, or a target's mean log-probability
 
 
 class Work(NamedTuple):
     calls: list[list[str]]
     options: dict[str, Any]
-    chat: bool = False
+    kind: Kind = "generation"
+    clients: int = 1  # threads that share the calls
 
 
 @dataclass(frozen=True)
@@ -31,18 +39,23 @@ class Row:
     options: dict[str, Any] = field(default_factory=dict)
     template: str = "{}"
     lines_per_input: int = 1
-    bulk: bool = False  # all inputs in one call; otherwise one at a time
-    chat: bool = False  # each input is a user's turn, and follows the answers so far
+    per_call: int = 1
+    clients: int = 1
+    kind: Kind = "generation"
     precisions: tuple[str, ...] = ("fp32", "int8")
 
     @property
     def decoder_only(self) -> bool:
-        return self.model == SMOL
+        return self.model in (SMOL, LLAMA)
+
+    @property
+    def has_random_weights(self) -> bool:
+        return self.model.startswith(RANDOM)
 
     def inputs(self, lines: list[str]) -> list[str]:
         pool = cycle(lines)
         texts = (" ".join(islice(pool, self.lines_per_input)) for _ in range(self.count))
-        if not self.chat:
+        if self.kind != "chat":
             return [self.template.format(text) for text in texts]
         # SmolLM2's chat template, written out, so that every engine gets the same text.
         system = "<|im_start|>system\n" + " ".join(islice(pool, _SYSTEM_SENTENCES))
@@ -52,22 +65,37 @@ class Row:
 
     def work(self, lines: list[str]) -> Work:
         inputs = self.inputs(lines)
-        return Work([inputs] if self.bulk else [[text] for text in inputs], self.options, self.chat)
+        calls = [inputs[at : at + self.per_call] for at in range(0, self.count, self.per_call)]
+        return Work(calls, self.options, self.kind, self.clients)
+
+
+def exactly(tokens: int) -> dict[str, Any]:
+    return {"min_new_tokens": tokens, "max_new_tokens": tokens}
 
 
 _SENTENCE = {"max_new_tokens": 128}
-_ANSWER = {"max_new_tokens": 32, "min_new_tokens": 32}
+_BEAMS = _SENTENCE | {"num_beams": 4}
+_CLASSIFY = "Is this text about politics, sport or business? {}"
 _ALL = ("fp32", "int8", "int4")
 
 ROWS = (
     Row("t5-small", T5_SMALL, 20, _SENTENCE, TRANSLATE),
     Row("flan-t5-base", FLAN_T5_BASE, 8, _SENTENCE, TRANSLATE),
-    Row("t5-small-beams", T5_SMALL, 10, _SENTENCE | {"num_beams": 4}, TRANSLATE),
+    Row("t5-small-beams", T5_SMALL, 10, _BEAMS, TRANSLATE),
     Row("bart-summaries", BART, 2, lines_per_input=20),
-    Row("t5-small-bulk", T5_SMALL, 384, _SENTENCE, TRANSLATE, bulk=True),
-    Row("smollm2-decoding", SMOL, 4, {"max_new_tokens": 64, "min_new_tokens": 64}, precisions=_ALL),
+    Row("t5-small-lists", T5_SMALL, 64, _SENTENCE, TRANSLATE, per_call=16),
+    Row("t5-small-bulk", T5_SMALL, 384, _SENTENCE, TRANSLATE, per_call=384),
+    Row("t5-small-bulk-beams", T5_SMALL, 128, _BEAMS, TRANSLATE, per_call=128),
+    Row("t5-small-scoring", T5_SMALL, 256, per_call=256, kind="scoring"),
+    Row("flan-t5-passages", FLAN_T5_BASE, 64, exactly(2), _CLASSIFY, 4, 64, precisions=("int8",)),
+    Row("smollm2-decoding", SMOL, 4, exactly(64), precisions=_ALL),
     Row("smollm2-prompts", SMOL, 4, {"max_new_tokens": 1}, lines_per_input=20, precisions=_ALL),
-    Row("smollm2-chat", SMOL, 6, _ANSWER, chat=True, precisions=_ALL),
+    Row("smollm2-clients", SMOL, 16, exactly(48), clients=8, precisions=_ALL),
+    Row("smollm2-chat", SMOL, 6, exactly(32), kind="chat", precisions=_ALL),
+    Row("marian", MARIAN, 8, exactly(32) | {"num_beams": 4}),
+    Row("marian-bulk", MARIAN, 128, exactly(32), per_call=128),
+    Row("nllb-600m", NLLB, 16, exactly(24), per_call=16, precisions=("int8",)),
+    Row("llama-1b", LLAMA, 2, exactly(32), lines_per_input=2, precisions=("int8", "int4")),
 )
 
 

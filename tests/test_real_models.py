@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import runtime
-from benchmarks.engines import Setup
+from benchmarks.engines.engine import Setup
 from benchmarks.processes import converted, python_for
 from benchmarks.rows import GPT2, OWN_CORPUS, T5_SMALL, TRANSLATE, read_corpus
 from convert.pipeline import convert
