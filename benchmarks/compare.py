@@ -17,12 +17,13 @@ from benchmarks.chart import draw
 from benchmarks.contestants import contestants
 from benchmarks.engines import ENGINES
 from benchmarks.engines.engine import Setup
-from benchmarks.processes import LOG, Worker, checked_out
+from benchmarks.processes import LOG, Worker, checked_out, eager_outputs
 from benchmarks.rows import OWN_CORPUS, ROWS, Output, Work, read_corpus
 from runtime.backends.resources import default_threads
 
 _OURS = ("tercet", "commit")
-_OUTCLASSED = 2.0  # a contestant this much slower than the best peer is timed only once
+# A peer is timed no further once it is this much slower than the best, after one round and two.
+_OUTCLASSED = (1.4, 1.15)
 _SAME_SCORE = 1e-4  # of a target's mean log-probability
 
 
@@ -51,24 +52,24 @@ def race(
     for label, setup in entries:
         try:
             worker = Worker(setup)
-            worker.run(_warm_up(work, setup))
+            worker.run(work.warm_up())
         except (RuntimeError, OSError, subprocess.CalledProcessError):
             if setup.engine in _OURS:
                 raise
             print(f"{label} does not run this row; see {LOG}", file=sys.stderr)
             continue
         workers[label], results[label] = worker, Result(label, setup.engine)
-    for _ in range(rounds):
+    for index in range(rounds):
         for label, worker in workers.items():
             seconds, outputs[label] = worker.run(work)
             results[label].seconds.append(seconds)
         best = min((x.median for x in results.values() if x.engine not in _OURS), default=1e9)
         for label in [x for x in workers if results[x].engine not in _OURS]:
-            if results[label].median > _OUTCLASSED * best:
+            if results[label].median > _OUTCLASSED[min(index, 1)] * best:
                 results[label].peak_mb = workers.pop(label).close()
     for label, worker in workers.items():
         results[label].peak_mb = worker.close()
-    expected = outputs.get("eager", expected) or _eager_outputs(entries[0][1], work)
+    expected = outputs.get("eager", expected) or eager_outputs(entries[0][1], work)
     for label, result in results.items():
         result.identical = sum(map(_agree, outputs[label], expected))
         if work.kind != "scoring":
@@ -76,23 +77,10 @@ def race(
     return list(results.values()), expected
 
 
-def _warm_up(work: Work, setup: Setup) -> Work:
-    """Enough to load an engine, and to start each of its threads."""
-    texts = work.calls[-1][: 8 if setup.engine in ("eager", "optimum", "openvino") else 64]
-    return work._replace(calls=[texts])
-
-
 def _agree(output: Output, expected: Output) -> bool:
     if isinstance(output, float) and isinstance(expected, float):
         return abs(output - expected) <= _SAME_SCORE
     return str(output).strip() == str(expected).strip()
-
-
-def _eager_outputs(like: Setup, work: Work) -> list[Output]:
-    worker = Worker(Setup("eager", like.model, "fp32", "", like.threads, like.device))
-    _, outputs = worker.run(work._replace(clients=1))
-    worker.close()
-    return outputs
 
 
 def show(title: str, results: Sequence[Result], count: int) -> float | None:

@@ -9,7 +9,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from benchmarks.engines.engine import Setup, export_command
+from benchmarks.engines import engine_class
+from benchmarks.engines.engine import Setup
 from benchmarks.fidelity import megabytes, weight_megabytes
 from benchmarks.processes import measured, python_for
 from benchmarks.random_models import save_tokenizer
@@ -21,7 +22,8 @@ _GROUP = 128
 def report(engine: str, model: str, precision: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         setup = Setup(engine, model, precision, f"{folder}/out", threads=0)
-        seconds, peak = measured([str(python_for(engine)), "-m", *export_command(setup)])
+        (command,) = engine_class(engine).conversion(setup, str(python_for(engine)))
+        seconds, peak = measured(command)
         share = megabytes(setup.folder) / weight_megabytes(model)
         print(
             f"  {engine}: {seconds:.1f} s, {peak:.0f} MB at peak, {share:.2f}x the weights on disk",

@@ -34,6 +34,7 @@ from runtime.loading import load_unverified
 
 Lines = list[str]
 
+_JOB_LINES = 1100  # two blocks and a part
 _PROCESSORS: dict[str, dict[str, Any]] = {
     "top-k sampling": {"do_sample": True},
     "top-p sampling over all tokens": {"do_sample": True, "top_k": 0, "top_p": 0.9},
@@ -239,6 +240,42 @@ def jobs(lines: Lines) -> None:
             print(f"a job of {count:,} short lines peaks at {peak:.0f} MB")
 
 
+def command_line(lines: Lines) -> None:
+    """Each in a fresh process, so that all three pay for loading."""
+    folder, flags = bundle(T5_SMALL, "int8"), ["--max-new-tokens", "128", "--template", TRANSLATE]
+    script = (
+        "import runtime, sys; lines = open(sys.argv[2], encoding='utf-8').read().splitlines(); "
+        f"runtime.load(sys.argv[1]).generate(lines, max_new_tokens=128, template={TRANSLATE!r})"
+    )
+    with tempfile.TemporaryDirectory() as temporary:
+        source = Path(temporary, "lines.txt")
+        source.write_text("\n".join(islice(cycle(lines), _JOB_LINES)), encoding="utf-8")
+        job = [sys.executable, "-m", "runtime", "generate", folder, *flags]
+        run = partial(subprocess.run, check=True, capture_output=True)
+        times = medians(
+            {
+                "one call": partial(run, [sys.executable, "-c", script, folder, source]),
+                "--input": partial(run, [*job, "--input", source]),
+                "a pipe, which is not read ahead": partial(run, job, input=source.read_bytes()),
+            },
+            rounds=1,
+        )
+    for name, seconds in times.items():
+        print(
+            f"{_JOB_LINES} sentences by {name}: {seconds:.1f} s, {seconds / times['one call']:.2f}x"
+        )
+
+
+def ensembles_in_bulk(lines: Lines) -> None:
+    texts = [TRANSLATE.format(line) for line in islice(cycle(lines), 64)]
+    first, second = (loaded(T5_SMALL, "int8") for _ in range(2))
+    models = {"member": first, "both": runtime.Ensemble([first, second], method="mean")}
+    times = medians({name: partial(x.search, texts, **exactly(24)) for name, x in models.items()})
+    print(
+        f"mean of two, 64 sentences: {times['both'] / times['member'] / 2:.2f}x its members' time"
+    )
+
+
 def start(lines: Lines) -> None:
     script = "import runtime, sys; runtime.generate(*sys.argv[1:])"
     command = [
@@ -264,8 +301,10 @@ def main() -> None:
             long_input,
             quantized,
             ensembles,
+            ensembles_in_bulk,
             threads,
             jobs,
+            command_line,
         )
     }
     parser = argparse.ArgumentParser(description=__doc__)

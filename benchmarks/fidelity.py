@@ -1,16 +1,14 @@
 """How closely each precision follows eager fp32: identical outputs, chrF and perplexity."""
 
 import argparse
-import hashlib
-import json
 import math
 from pathlib import Path
 
 import sacrebleu
 
 import runtime
-from benchmarks.engines import Options, Setup
-from benchmarks.processes import MODELS, Worker, bundle
+from benchmarks.engines.engine import Setup
+from benchmarks.processes import MODELS, Worker, bundle, eager_outputs
 from benchmarks.rows import FLAN_T5_BASE, OWN_CORPUS, SMOL, T5_SMALL, TRANSLATE, Work, read_corpus
 from convert.checkpoint.opening import open_checkpoint
 from runtime.backends.resources import default_threads
@@ -23,21 +21,13 @@ def outputs_of(engine: str, model: str, precision: str, calls: list[list[str]]) 
     worker = Worker(Setup(engine, model, precision, "", default_threads()))
     outputs = worker.run(Work(calls, _OPTIONS))[1]
     worker.close()
-    return outputs
-
-
-def eager_outputs(model: str, inputs: list[str], options: Options = _OPTIONS) -> list[str]:
-    """Of each input alone. They take minutes, so they are kept."""
-    key = hashlib.sha256(json.dumps([model, inputs, options]).encode()).hexdigest()[:16]
-    path = MODELS / f"eager-{key}.json"
-    if not path.exists():
-        path.write_text(json.dumps(outputs_of("eager", model, "fp32", [[text] for text in inputs])))
-    return list(json.loads(path.read_text()))
+    return list(map(str, outputs))
 
 
 def translations(model: str, lines: list[str]) -> None:
     inputs = [TRANSLATE.format(line) for line in lines]
-    expected = eager_outputs(model, inputs)
+    alone = Work([[text] for text in inputs], _OPTIONS)
+    expected = eager_outputs(Setup("eager", model, "fp32", "", default_threads()), alone)
     whole = weight_megabytes(model)
     print(f"\n{model}, {len(inputs)} sentences, against eager fp32 ({whole:.0f} MB)")
     entries = [("tercet", precision) for precision in ("fp32", "fp16", "int8", "int4")]

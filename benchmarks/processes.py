@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import xxhash
 
 from benchmarks.engines import engine_class
 from benchmarks.engines.engine import Setup
@@ -132,6 +133,19 @@ class Worker:
         peak = sum(peak_megabytes(process.pid) for process in (self._process, *servers))
         self._process.communicate()
         return peak
+
+
+def eager_outputs(like: Setup, work: Work) -> list[Output]:
+    """In fp32. They are kept, since they take minutes."""
+    work = work._replace(clients=1)
+    key = repr((like.model, like.device, work, metadata.version("transformers")))
+    kept = MODELS / "eager" / f"{xxhash.xxh3_64_hexdigest(key.encode())}.json"
+    if not kept.exists():
+        worker = Worker(Setup("eager", like.model, "fp32", "", like.threads, like.device))
+        kept.parent.mkdir(exist_ok=True)
+        kept.write_text(json.dumps(worker.run(work)[1]), encoding="utf-8")
+        worker.close()
+    return list(json.loads(kept.read_text(encoding="utf-8")))
 
 
 def measured(command: list[str]) -> tuple[float, float]:

@@ -30,6 +30,10 @@ class Work(NamedTuple):
     kind: Kind = "generation"
     clients: int = 1  # threads that share the calls
 
+    def warm_up(self) -> "Work":
+        """Enough to load an engine, and to start its threads."""
+        return self._replace(calls=[self.calls[-1][:16]])
+
 
 @dataclass(frozen=True)
 class Row:

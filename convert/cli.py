@@ -10,7 +10,7 @@ import typer
 
 from convert.errors import ParityError
 from convert.parity.samples import MOST_SAMPLES
-from convert.settings import Settings
+from convert.settings import KVCache, Settings
 from runtime.bundle.folder import Bundle
 from runtime.bundle.manifest import Format, Layout, Precision
 from runtime.cli import add_commands
@@ -58,6 +58,9 @@ def convert(
     precision: Annotated[
         Precision | None, typer.Option(help="Default: fp32, or a GPTQ or AWQ checkpoint's own.")
     ] = None,
+    kv_cache: Annotated[
+        KVCache, typer.Option(help="For int8 and int4 on the CPU. auto: int8 if it loses little.")
+    ] = "auto",
     force: Annotated[bool, typer.Option("--force", help="Replace an existing bundle.")] = False,
     revision: Revision = None,
     subfolder: Subfolder = None,
@@ -77,6 +80,7 @@ def convert(
         format,
         layout,
         precision,
+        kv_cache=kv_cache,
         samples=_read_samples(InputFile(samples, input_format, field, encoding)),
         tolerance=tolerance,
         max_kl=max_kl,

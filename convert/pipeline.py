@@ -12,7 +12,7 @@ from convert.checkpoint.provenance import source_record
 from convert.checkpoint.source import Checkpoint
 from convert.checkpoint.tokenizers.writing import write_tokenizer
 from convert.emit.formats import network_of, write_graphs
-from convert.errors import ParityError
+from convert.errors import ParityError, UnsupportedError
 from convert.network.architecture import Architecture
 from convert.parity.check import check_parity
 from convert.parity.quality import natural_cases
@@ -21,7 +21,7 @@ from convert.parity.report import Report
 from convert.parity.samples import Inputs
 from convert.progress import Progress
 from convert.publish import check_output, publishing
-from convert.quantize.choose import choose_plan, exact_plan, wide_tables
+from convert.quantize.choose import choose_plan, exact_plan, wide_tables, with_int8_cache
 from convert.quantize.plan import Plan
 from convert.settings import Settings
 from runtime.bundle.folder import Bundle, describe_file
@@ -54,6 +54,11 @@ def convert(
     with progress.stage(f"Describing the {checkpoint.model_type} network", "layers") as count:
         architecture = None if families.must_trace(checkpoint) else families.describe(checkpoint)
         plan = _plan(checkpoint, architecture, settings, count)
+        if settings.kv_cache == "int8" and not plan.cache_scales:
+            raise UnsupportedError(
+                "An int8 KV cache needs --precision int8 or int4, a checkpoint that is not GPTQ or "
+                "AWQ, and a head size that is a multiple of 8."
+            )
 
     with publishing(destination, force) as folder:
         with progress.stage("Writing graphs and weights", "B") as count:
@@ -84,6 +89,7 @@ def convert(
             worst = f" The worst layers are {', '.join(plan.worst_layers)}." * bool(
                 plan.worst_layers
             )
+            worst += " --kv-cache fp32 may help too." * bool(plan.cache_scales)
             raise ParityError(f"{report.failure}{worst} No bundle was written.")
 
         with progress.stage(f"Publishing {shown}"):
@@ -113,4 +119,7 @@ def _plan(
     cases = natural_cases(
         inputs, lambda: Reference(checkpoint), network, settings.samples, held_out=False
     )
-    return choose_plan(architecture, precision, cases, count)
+    plan = choose_plan(architecture, precision, cases, count)
+    if settings.kv_cache == "fp32":
+        return plan
+    return with_int8_cache(architecture, plan, cases, is_required=settings.kv_cache == "int8")

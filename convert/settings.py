@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from convert.errors import UnsupportedError
 from runtime.bundle.manifest import Format, Layout, Precision
 from runtime.inputs.forms import Input
+
+KVCache = Literal["auto", "int8", "fp32"]
 
 _PRECISIONS: dict[tuple[Format, Layout], tuple[Precision, ...]] = {
     ("onnx", "fast"): ("fp32", "fp16", "int8", "int4"),
@@ -28,6 +31,7 @@ class Settings:
     tokenizer: str | None = None  # a folder or hub id, in place of the checkpoint's own
     base: str | None = None  # the same, in place of the model that an adapter names
     merged: bool = False  # the weights include the adapter beside them
+    kv_cache: KVCache = "auto"  # int8 in an int8 or int4 bundle, if that loses little
 
     def settled(self, traced: bool = False) -> "Settings":
         """With its layout chosen, if the combination exists."""

@@ -1,6 +1,7 @@
 """A loaded model: the interface that apps call."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing
 from typing import Any, Self
 
@@ -77,20 +78,25 @@ class Model:
         """`search`, with a bad input's error in its place instead of raised."""
         if isinstance(inputs, str):
             return self.search_each([inputs], scored=scored, **options)[0]
-        items = list(inputs)
-        own_options = options_per_input(options, len(items))
-        if not any(own_options):
-            self.processor.options(options)  # a bad option is no one input's fault
-        entries: list[Job | TercetError] = []
-        for item, own in zip(items, own_options, strict=True):
-            try:
-                entries += self._jobs([unwrap(item)], options | own, scored)
-            except InputError as error:
-                entries.append(error)
-        jobs = [job for job in entries if isinstance(job, Job)]
-        report_unknown_text([job.request for job in jobs])
-        found = iter(calls.run(self.scheduler, jobs, tolerated=(InputError,)))
-        return [next(found) if isinstance(entry, Job) else entry for entry in entries]
+        (results,) = self.search_blocks([list(inputs)], scored=scored, **options)
+        return results
+
+    def search_blocks(
+        self, blocks: Iterable[Sequence[Input]], /, *, scored: bool = True, **options: Any
+    ) -> Generator[list[Any], None, None]:
+        """`search_each` for each list of inputs. It reads one ahead, to keep the batch full."""
+        prepared: deque[list[Job | TercetError]] = deque()
+
+        def jobs_of(items: Sequence[Input]) -> list[Job]:
+            prepared.append(self._jobs_or_errors(items, options, scored))
+            jobs = [job for job in prepared[-1] if isinstance(job, Job)]
+            report_unknown_text([job.request for job in jobs])
+            return jobs
+
+        running = calls.run_in_blocks(self.scheduler, map(jobs_of, blocks), (InputError,))
+        with closing(running):
+            for found in map(iter, running):
+                yield [next(found) if isinstance(x, Job) else x for x in prepared.popleft()]
 
     def score(
         self, inputs: Input | Sequence[Input], targets: Input | Sequence[Input], **options: Any
@@ -145,6 +151,20 @@ class Model:
         for request in requests:
             request.is_scored = scored
         return [Job(request, self._begin) for request in self._fitting(requests)]
+
+    def _jobs_or_errors(
+        self, items: Sequence[Any], options: dict[str, Any], scored: bool
+    ) -> list[Job | TercetError]:
+        own_options = options_per_input(options, len(items))
+        if not any(own_options):
+            self.processor.options(options)  # a bad option is no one input's fault
+        entries: list[Job | TercetError] = []
+        for item, own in zip(items, own_options, strict=True):
+            try:
+                entries += self._jobs([unwrap(item)], options | own, scored)
+            except InputError as error:
+                entries.append(error)
+        return entries
 
     def _fitting(self, requests: Sequence[Request]) -> Sequence[Request]:
         for index, request in enumerate(requests):

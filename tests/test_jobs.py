@@ -308,6 +308,13 @@ def test_standard_input_resumes_past_a_half_written_block(subject, tmp_path, mon
     ).out
 
 
+def test_a_file_that_breaks_off_keeps_the_blocks_before_that(job):
+    content = "".join(f"road {index}\n" for index in range(2000)).encode("utf-16") + b"\0"
+    outcome, written = job("in.txt", content, "--encoding", "utf-16")
+    assert (outcome.status, "not utf-16" in outcome.err) == (2, True)
+    assert written.count("\n") == 3 * 512
+
+
 def test_a_20000_line_job_killed_three_times_ends_with_the_same_file(subject, tmp_path):
     source = tmp_path / "in.csv"
     source.write_text(

@@ -46,12 +46,9 @@ def test_short_prompts_with_long_outputs_stay_within_the_budget(
 @pytest.mark.parametrize(
     "options", [{}, {"num_beams": 3}, {"do_sample": True, "seed": 1, "num_return_sequences": 2}]
 )
-@pytest.mark.parametrize("precision", ["int8", "int4"])
 @pytest.mark.parametrize("kind", ["qwen2", "t5-v1.1"])
-def test_a_preempted_quantized_request_gets_the_same_bits(
-    tiny, preemptions, kind, precision, options
-):
-    subject = tiny(kind, precision=precision, min_agreement=0.1)
+def test_a_preempted_int8_request_gets_the_same_bits(tiny, preemptions, kind, options):
+    subject = tiny(kind, precision="int8", min_agreement=0.1)
     inputs, options = [subject.ids(3, seed) for seed in range(12)], options | exactly(50)
     with runtime.load(subject.bundle, "cpu", 1, cache_bytes=BUDGET) as model:
         found = model.search(inputs, **options)

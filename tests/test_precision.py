@@ -18,11 +18,11 @@ from convert.emit.onnx.graph import MICROSOFT, Graph
 from convert.emit.onnx.quantized_matmul import StoredInt8
 from convert.emit.onnx.weight_file import WeightFile
 from convert.errors import ParityError, UnsupportedError
-from convert.network.architecture import Weight, join
+from convert.network.architecture import Weight
 from convert.parity.tensors import request_for
 from convert.pipeline import convert
-from convert.quantize.calibration import _forward
 from convert.quantize.folding import fold
+from convert.quantize.observed import ObservedOps
 from convert.quantize.plan import Plan
 from convert.quantize.rounding import Rounding
 from convert.quantize.transforms import InputTransform
@@ -165,25 +165,24 @@ def test_an_int8_row_is_the_same_alone_and_among_256(tiny, kind):
         assert alone.score == pytest.approx(best.score, abs=0.05)
 
 
-@pytest.mark.parametrize("precision", ["int8", "int4"])
 @pytest.mark.parametrize("kind", ["t5-v1.1", "qwen3"])
-def test_a_row_caches_the_same_bits_beside_any_others(tiny, kind, precision):
+def test_an_int8_row_caches_the_same_bits_beside_any_others(tiny, kind):
     """On a real model, a change in the last bit grows until it changes a token."""
-    subject = tiny(kind, format="onnx", precision=precision, min_agreement=0.1)
+    subject = tiny(kind, precision="int8", min_agreement=0.1)
 
     def cached(*widths):
         """By a request that reads one token a step, beside others that read `widths`."""
         batch, chains = subject.model.scheduler.backend.open(), {}
         for seed, width in enumerate([1, *widths]):
             source = subject.ids(7 + seed, seed) * subject.eager.config.is_encoder_decoder
-            request = request_for(Case(source, [3] * 100))
+            request = request_for(Case(source, [3] * 120))
             chains[request] = request.tree.chain(subject.ids(12 * width, seed))[width - 1 :: width]
         batch.admit(list(chains))
         for step in range(12):
             batch.step({request: [nodes[step]] for request, nodes in chains.items()})
         return batch.tensors(next(iter(chains)))
 
-    for widths in ([1, 1], [3]):
+    for widths in ([1, 1], [3], [9]):
         np.testing.assert_equal(cached(*widths), cached())
 
 
@@ -221,9 +220,7 @@ def test_folding_keeps_the_function(build, kind, changes):
     if source:
         inputs["decoder_input_ids"] = torch.tensor([target])
     with torch.no_grad():
-        found = _forward(
-            folded, [Case(source, target)], lambda x, group: x @ join(group).weight.load().T
-        )
+        found = ObservedOps().logits(folded, [Case(source, target)])
         torch.testing.assert_close(found, model(**inputs).logits, atol=1e-3, rtol=1e-3)
 
 

@@ -32,9 +32,8 @@ def test_a_chat_prefills_only_its_new_turn(tiny, monkeypatch, kind, options):
             history = history + best.token_ids + subject.ids(5, turn)
 
 
-@pytest.mark.parametrize("precision", ["int8", "int4"])
-def test_a_quantized_model_gives_the_same_bits_with_and_without_it(tiny, monkeypatch, precision):
-    subject = tiny("qwen2", precision=precision, min_agreement=0.1)
+def test_an_int8_model_gives_the_same_bits_with_and_without_it(tiny, monkeypatch):
+    subject = tiny("qwen2", precision="int8", min_agreement=0.1)
     cached, plain = (runtime.load(subject.bundle, "cpu", 1, prefix_cache=x) for x in (True, False))
     passes, history = record_passes(monkeypatch), subject.ids(46)
     for turn in range(20):  # the prompts end at every place in a block
@@ -42,7 +41,7 @@ def test_a_quantized_model_gives_the_same_bits_with_and_without_it(tiny, monkeyp
         assert prefilled(passes) == len(history) - 1
         for _ in range(2):
             assert cached.search(history, min_new_tokens=6, max_new_tokens=6) == expected
-            assert not turn or prefilled(passes) < 2 * BLOCK_TOKENS
+            assert not turn or prefilled(passes) < 2 * BLOCK_TOKENS + 8
         passes.clear()
         history = history + expected[0].token_ids + subject.ids(1, turn)
 

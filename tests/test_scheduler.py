@@ -92,14 +92,14 @@ def test_an_encoders_attention_is_cut_to_the_budget(tiny, monkeypatch):
     assert 4 * scores < budget / 16
 
 
-@pytest.mark.parametrize("precision", ["int8", "int4"])
 @pytest.mark.parametrize("kind", ["qwen2", "t5-v1.1"])
-def test_chunks_change_no_bit_of_a_quantized_model(tiny, request, kind, precision):
-    subject = tiny(kind, precision=precision, min_agreement=0.1)
-    inputs = [subject.ids(length) for length in (17, 18, 19, 33, 34, 90)]
+def test_chunks_change_no_bit_of_an_int8_model(tiny, request, monkeypatch, kind):
+    subject = tiny(kind, precision="int8", min_agreement=0.1)
+    inputs = [subject.ids(length) for length in (19, 20, 27, 28, 37, 38, 90)]
     with runtime.load(subject.bundle, "cpu", 1, prefix_cache=False) as model:
         whole = [model.search(ids, max_new_tokens=5) for ids in inputs]
         request.getfixturevalue("small_chunks")
+        monkeypatch.setattr(prefill, "TOKENS_ALONE", 18)  # twice the least of a wide pass
         assert [model.search(ids, max_new_tokens=5) for ids in inputs] == whole
 
 

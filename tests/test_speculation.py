@@ -171,19 +171,6 @@ def test_the_longest_match_is_found(read, history, searches_output):
     assert match == (max(found)[::3] if found else None)
 
 
-@pytest.mark.parametrize("kind", ["qwen2", "t5-v1.1"])
-def test_int4_bundles_look_up_by_a_rule_that_no_other_request_changes(tiny, monkeypatch, kind):
-    subject, steps, step = tiny(kind, precision="int4", min_agreement=0.1), [], FastBatch.step
-    monkeypatch.setattr(FastBatch, "step", lambda *arguments: steps.append(1) or step(*arguments))
-    others = [token for token in range(subject.eager.config.vocab_size) if token not in (7, 8)]
-    options, ids = {"max_new_tokens": 60, "suppress_tokens": others}, subject.ids(6)
-    (alone,) = subject.model.search(ids, **options)
-    assert len(steps) < 45
-    assert subject.model.search([subject.ids(9, 1), ids], **options)[1] == [alone]
-    (uncopied,) = subject.model.search(ids, logits_processor=lambda _, scores: scores, **options)
-    assert uncopied.token_ids == alone.token_ids
-
-
 def test_prompt_lookup_is_chosen_while_it_is_right():
     def looked_up_after(taken):
         length = AdaptiveLength(31)

@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.engines.engine import Command, Engine, Options, Setup
+from benchmarks.rows import RANDOM
 
 
 class Tercet(Engine):
@@ -27,6 +28,8 @@ class Tercet(Engine):
     @staticmethod
     def conversion(setup: Setup, python: str) -> list[Command]:
         flags = [f"--{name}={value}" for name, value in setup.settings.items()]
+        if Path(setup.model).name.startswith(RANDOM):  # the gate's limits are for trained models
+            flags += ["--max-kl=100", "--min-agreement=0"]
         command = [python, "-m", "convert", "auto", setup.model, "-o", setup.folder]
         return [[*command, "--precision", setup.precision, *flags]]
 

@@ -40,6 +40,8 @@ def write_graphs(
         emitted = write_fast(architecture, plan, folder, count)
         if architecture.encoder is not None:
             network.encoder_stages = stage_count(architecture.encoder)
+        if plan.cache_scales:
+            network = network.with_cache_dtype("int8")
     return emitted, network
 
 

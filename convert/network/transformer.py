@@ -9,6 +9,7 @@ from convert.network.ops import Ops, Tensor
 
 # (layer, attention, query, key, value) -> attended. The layouts differ in how this caches.
 SelfAttend = Callable[[int, Attention, Tensor, Tensor, Tensor], Tensor]
+ToCache = Callable[[Attention, Tensor, Tensor], list[Tensor]]  # keys and values, as they are cached
 Rotation = tuple[Tensor, Tensor]  # the cosines and sines of rotary embeddings
 
 
@@ -48,12 +49,14 @@ def attend_to_all(
     return ops.attend(query, key, value, bias, attention)
 
 
-def cross_cache(ops: Ops, architecture: Architecture, encoded: Tensor) -> list[Tensor]:
-    return [
-        by_head(ops, part, attention)
-        for attention in architecture.cross_attentions
-        for part in ops.linears(encoded, [attention.key, attention.value])
-    ]
+def cross_cache(
+    ops: Ops, architecture: Architecture, encoded: Tensor, store: ToCache | None = None
+) -> list[Tensor]:
+    cache: list[Tensor] = []
+    for attention in architecture.cross_attentions:
+        parts = ops.linears(encoded, [attention.key, attention.value])
+        cache += store(attention, *parts) if store else [by_head(ops, x, attention) for x in parts]
+    return cache
 
 
 def run_stack(

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from convert.case import Case
-from convert.network.architecture import Architecture, Linear, join
-from convert.network.standard import StandardGraphs
-from convert.network.torch_ops import TorchOps
+from convert.network.architecture import Architecture, join
+from convert.quantize.observed import Group, ObservedOps
 from convert.quantize.plan import FLOAT_TYPES
 from convert.quantize.rounding import Rounding, centred, fit, fit_int4_head
 from runtime.bundle.manifest import Precision
@@ -23,8 +22,6 @@ from runtime.core.arrays import pad_right
 FP16_LIMIT = 65504 / 4  # other inputs reach further than the samples do
 # The KL divergence that rotating an int8 layer's inputs must save, by the bundle's precision.
 _WORTH_ROTATING = {"int8": 5e-6, "int4": 3e-4}
-
-Group = tuple[Linear, ...]  # layers that share an input, and so are one matmul
 
 
 @dataclass
@@ -58,7 +55,7 @@ def calibrate(
 
     scored = torch.from_numpy(pad_right([case.target for case in cases])[1])
     with torch.enable_grad():
-        logits = _forward(architecture, cases, matmul)
+        logits = ObservedOps(matmul).logits(architecture, cases)
         probabilities = logits.detach().softmax(-1)
         signs = torch.randint(
             2, logits.shape, generator=torch.Generator().manual_seed(0), dtype=torch.int8
@@ -87,18 +84,8 @@ def fit_draft(architecture: Architecture, case: Case) -> dict[str, Rounding]:
             found[layer.name] = fit(Rounding.choices("int8", matrix, x[0]), matrix, x[0])
         return x @ matrix.T
 
-    _forward(architecture, [case], matmul)
+    ObservedOps(matmul).logits(architecture, [case])
     return found
-
-
-def _forward(
-    architecture: Architecture, cases: Sequence[Case], matmul: Callable[[Tensor, Group], Tensor]
-) -> Any:
-    targets, mask = map(torch.from_numpy, pad_right([case.target for case in cases]))
-    inputs = [targets, mask]
-    if architecture.encoder is not None:
-        inputs = [*map(torch.from_numpy, pad_right([case.source for case in cases])), targets]
-    return StandardGraphs(_ObservedOps(matmul), architecture).forward(*inputs)[0]
 
 
 def _calibrate_layer(
@@ -153,13 +140,3 @@ class _Matmul(torch.autograd.Function):
         matrix = join(context.group).weight.load()
         context.observe(context.group, matrix, context.saved_tensors[0], gradient)
         return gradient @ matrix, None, None
-
-
-class _ObservedOps(TorchOps):
-    def __init__(self, matmul: Callable[[Tensor, Group], Tensor]) -> None:
-        self._matmul = matmul
-
-    def linears(self, x: Tensor, layers: Sequence[Linear]) -> list[Tensor]:
-        y, bias = self._matmul(x, tuple(layers)), join(layers).bias
-        sizes = [layer.weight.shape[0] for layer in layers]
-        return list(torch.split(y + bias.load() if bias else y, sizes, -1))

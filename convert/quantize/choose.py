@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from convert.case import Case
 from convert.network.architecture import Architecture, join
 from convert.quantize.bounded_head import WIDEST_BOUNDED_HEAD
-from convert.quantize.calibration import FP16_LIMIT, Group, calibrate, fit_draft
+from convert.quantize.calibration import FP16_LIMIT, calibrate, fit_draft
+from convert.quantize.folding import fold
+from convert.quantize.kv_cache import can_quantize_cache, fit_cache
+from convert.quantize.observed import Group
 from convert.quantize.plan import FLOAT_TYPES, INT4_HEAD, Plan
 from runtime.bundle.manifest import Precision
 from runtime.core.scores import SHORTLIST
@@ -24,6 +28,7 @@ _BYTES: dict[Precision, float] = {"int4": 0.625, "int8": 1, "fp16": 2, "bf16": 2
 # The KL divergence per token to aim for, and how much larger the layers may get for that alone.
 _AIMS: dict[Precision, float] = {"int4": 0.02, "int8": 0.0005, "fp16": 0.0005, "bf16": 0.002}
 _GROWTH = 1.2
+_CACHE_AIMS: dict[Precision, float] = {"int4": 0.02, "int8": 0.004}  # for an int8 KV cache
 # fp32 is slow, so an int8 layer moves up only if it saves this many times the mean loss a byte.
 _STANDS_OUT = 3
 
@@ -91,6 +96,17 @@ def choose_plan(
         roundings=roundings,
         worst_layers=tuple(join(group).name for group in worst),
     )
+
+
+def with_int8_cache(
+    architecture: Architecture, plan: Plan, cases: Sequence[Case], *, is_required: bool
+) -> Plan:
+    """The plan with an int8 KV cache, unless that would lose too much."""
+    if plan.precision not in _CACHE_AIMS or not can_quantize_cache(architecture):
+        return plan
+    scales, loss = fit_cache(fold(architecture, plan)[0], cases)
+    is_worthwhile = is_required or loss <= _CACHE_AIMS[plan.precision]
+    return replace(plan, cache_scales=scales) if is_worthwhile else plan
 
 
 def exact_plan(architecture: Architecture, case: Case) -> Plan:

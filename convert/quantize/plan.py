@@ -1,8 +1,10 @@
 """Which precision each weight is stored and multiplied in."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from convert.network.architecture import Weight
 from convert.quantize.rounding import Rounding
@@ -19,6 +21,13 @@ FLOAT_TYPES: dict[Precision, torch.dtype] = {
 }
 
 
+class CacheScales(NamedTuple):
+    """Of one attention's int8 KV cache, each [heads, head size]."""
+
+    keys: Tensor
+    values: Tensor
+
+
 @dataclass(frozen=True)
 class Plan:
     precision: Precision = "fp32"
@@ -30,6 +39,8 @@ class Plan:
     draft: "Plan | None" = None  # for the draft model, a quantized copy of the decoder
     is_draft: bool = False  # it shares the model's KV cache, and only proposes tokens
     shortlists: bool = False  # the CPU's step can give the best few tokens in place of scores
+    # For an int8 KV cache on the CPU, by the name of each attention's output layer, once folded.
+    cache_scales: dict[str, CacheScales] = field(default_factory=dict)
 
     def of(self, weight: Weight) -> Precision:
         """As the weight of a linear layer."""

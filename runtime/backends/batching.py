@@ -3,16 +3,19 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+from runtime.bundle.manifest import CacheShape
 from runtime.core.step import BatchInvariance
 
 TOKENS_PER_PASS = 1024  # enough to keep the cores busy; more only takes memory
 FREE_PADDING = 0.25  # the share of padding that is worth a larger pass, on a GPU
+INT8_CACHE_NARROW = 8  # tokens in a row, up to which attention reads an int8 KV cache as it is
 _COST_OF_A_PASS = 32  # in tokens of padding
 
 
-def batch_invariance(provider: str, precision: str) -> BatchInvariance:
-    quantized = {"int8": BatchInvariance.BY_WIDTH, "int4": BatchInvariance.UNBATCHED}
-    return (quantized if provider == "cpu" else {}).get(precision, BatchInvariance.FREE)
+def batch_invariance(provider: str, precision: str, cache: CacheShape) -> BatchInvariance:
+    if (provider, precision) != ("cpu", "int8"):
+        return BatchInvariance()
+    return BatchInvariance(INT8_CACHE_NARROW if cache.dtype == "int8" else 1)
 
 
 def group_rows(
@@ -26,7 +29,7 @@ def group_rows(
     for row, length in enumerate(lengths):
         padded = (row + 1 - start) * max(longest, length)
         fits = padded <= min(most, (1 + free_padding) * (total + length) + _COST_OF_A_PASS)
-        if total and not (length and fits and _may_share(invariance, longest, length)):
+        if total and not (length and fits and invariance.may_share_a_pass(longest, length)):
             yield range(start, row)
             longest = total = 0
         if not total:
@@ -37,12 +40,6 @@ def group_rows(
 
 
 def chunks(length: int, most: int) -> list[slice]:
-    """Even chunks. If `most` is 3 or more, none has a single token, which takes other kernels."""
+    """Even chunks. If there are several, each has at least half of `most` tokens."""
     count = -(-length // most)
     return [slice(*ends) for ends in pairwise(length * at // count for at in range(count + 1))]
-
-
-def _may_share(invariance: BatchInvariance, one: int, other: int) -> bool:
-    if invariance is BatchInvariance.BY_WIDTH:
-        return (one == 1) == (other == 1)
-    return invariance is BatchInvariance.FREE

@@ -38,6 +38,7 @@ Optimize = Literal["none", "constants", "all"]
 INPUT_TYPES = {
     "tensor(float)": np.float32,
     "tensor(float16)": np.float16,
+    "tensor(int8)": np.int8,
     "tensor(int64)": np.int64,
     "tensor(bool)": np.bool_,
 }
@@ -152,20 +153,29 @@ class Cpu(Device):
             return self._load(graph, options, "CPUExecutionProvider")
 
 
+def stopping_at_once() -> Any:
+    """Options for a run that computes nothing, and fails in silence."""
+    options = ort.RunOptions()
+    options.terminate, options.log_severity_level = True, _FATAL_ONLY
+    return options
+
+
+def blank_inputs(session: Session) -> dict[str, Array]:
+    """The smallest that pass a session's checks."""
+    return {
+        port.name: np.zeros(
+            [size if isinstance(size, int) else 1 for size in port.shape], INPUT_TYPES[port.type]
+        )
+        for port in session.get_inputs()
+    }
+
+
 def shrink_arena(session: Session) -> None:
     """Return a CPU session's unused working memory to the system.
 
     ONNX Runtime does that only at the end of a run, so this starts one that stops at once.
     """
-    options = ort.RunOptions()
-    options.terminate, options.log_severity_level = True, _FATAL_ONLY
+    options = stopping_at_once()
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
     with suppress(Exception):  # it reports that it was stopped
-        inputs: dict[str, Array] = {
-            port.name: np.zeros(
-                [size if isinstance(size, int) else 1 for size in port.shape],
-                INPUT_TYPES[port.type],
-            )
-            for port in session.get_inputs()
-        }
-        session.run(None, inputs, options)
+        session.run(None, blank_inputs(session), options)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from runtime.backends.batching import TOKENS_PER_PASS
+from runtime.backends.batching import INT8_CACHE_NARROW, TOKENS_PER_PASS
 from runtime.bundle.manifest import Network
 from runtime.core.limits import MAX_LOOKUP_MATCH
 
@@ -35,6 +35,10 @@ class Footprint:
         assert own is not None
         self._slot_bytes = own.token_bytes
         self._source_slot_bytes = cross.token_bytes if cross else 0
+        # Halves of this many tokens must still be wide passes.
+        self._least_chunk = 2 * (INT8_CACHE_NARROW + 1) if own.dtype == "int8" else _LEAST_CHUNK
+        # A wide pass converts one layer of an int8 cache to floats, and copies it on the way.
+        self._widened = 5 / own.layers if own.dtype == "int8" else 0
         self._encodes_whole = not network.encoder_stages
         # Two stages' hidden states, queries, keys and values, and two copies of the last two.
         self._encoder_bytes = 12 * cross.heads * cross.head_size * _FLOAT if cross else 0
@@ -52,7 +56,7 @@ class Footprint:
 
     def workspace(self, size: CacheSize, scored: int) -> Workspace:
         """The usual limits, raised to the least that lets the largest request take a step."""
-        pairs = _LEAST_CHUNK * max(size.slots, size.source_slots)
+        pairs = self._least_chunk * max(size.slots, size.source_slots)
         if self._encodes_whole:
             pairs = max(pairs, size.source_slots**2)
         usual = self._usual
@@ -61,7 +65,7 @@ class Footprint:
     def working_memory(self, size: CacheSize, scored: int) -> int:
         workspace = self.workspace(size, scored)
         encoding = size.source_slots * (self._encoder_bytes + self._source_slot_bytes)
-        return encoding + self._step_bytes(*workspace)
+        return encoding + int(self._widened * self.caches(size)) + self._step_bytes(*workspace)
 
     def attention(self, pairs: int) -> int:
         return pairs * self._pair_bytes

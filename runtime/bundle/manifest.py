@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from runtime.core.limits import TokenId
 from runtime.text.spec import TokenizerSpec
@@ -13,6 +14,7 @@ MANIFEST = "tercet.json"
 Format = Literal["onnx", "torchscript"]
 Layout = Literal["fast", "standard"]
 Precision = Literal["fp32", "fp16", "bf16", "int8", "int4"]
+CacheDtype = Literal["float32", "int8"]
 Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 
 
@@ -42,10 +44,11 @@ class CacheShape(msgspec.Struct):
     layers: Size
     heads: Size
     head_size: Size
+    dtype: CacheDtype = "float32"  # on the CPU; a GPU's is always float32
 
     @property
     def token_bytes(self) -> int:
-        return 2 * self.layers * self.heads * self.head_size * 4  # caches are fp32
+        return 2 * self.layers * self.heads * self.head_size * (1 if self.dtype == "int8" else 4)
 
 
 class Network(msgspec.Struct):
@@ -65,6 +68,10 @@ class Network(msgspec.Struct):
     @property
     def has_encoder(self) -> bool:
         return self.source_vocab_size is not None
+
+    def with_cache_dtype(self, dtype: CacheDtype) -> "Network":
+        own, cross = (x and replace(x, dtype=dtype) for x in (self.self_cache, self.cross_cache))
+        return replace(self, self_cache=own, cross_cache=cross)
 
 
 class Probe(msgspec.Struct):

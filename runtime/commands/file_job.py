@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -16,7 +17,7 @@ from runtime.jobs.formats.records import Outcome, Record, result_columns
 from runtime.jobs.identity import job_identity
 from runtime.jobs.input import InputFile
 from runtime.jobs.output import JOB_VERSION, Output, Progress, resumable
-from runtime.jobs.run import BLOCK_RECORDS, run_job
+from runtime.jobs.run import BLOCK_RECORDS, Report, run_job
 from runtime.model import Model
 from runtime.reports import unknown_text_message
 
@@ -51,7 +52,9 @@ def run_file_job(
         # The summary names unknown characters once, in place of a warning for each block.
         with warnings.catch_warnings(action="ignore", category=UnknownTextWarning):
             block = 1 if text.isatty() else BLOCK_RECORDS
-            run_job(model, rows, output, options, reporter.report, block)
+            run_job(
+                model, rows, output, options, reporter.begin_block, block, source.size is not None
+            )
         reporter.summarize(progress)
         return progress.failures
 
@@ -74,8 +77,11 @@ class _Reporter:
         self._unknown_tokens = 0
         self._unknown_characters: dict[str, None] = {}
 
-    def report(self, record: Record, outcome: Outcome) -> None:
-        self.bar.update(self._file.tell() - self.bar.n if self._file else record.size)
+    def begin_block(self) -> Report:
+        return partial(self._report, self._file.tell() if self._file else None)
+
+    def _report(self, block_end: int | None, record: Record, outcome: Outcome) -> None:
+        self.bar.update(record.size if block_end is None else block_end - self.bar.n)
         if isinstance(outcome, TercetError):
             _tell(f"line {record.line}: {outcome}")
         elif outcome:

@@ -10,6 +10,7 @@ class Optimizations:
     adaptive_draft_length: bool = True
     shortlist: bool = True
     int4_head: bool = True
+    gapless_attention: bool = True
     replicas: bool = True
     prefix_cache: bool = True
 

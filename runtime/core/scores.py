@@ -47,6 +47,21 @@ class HostTable(NamedTuple):
         return row
 
 
+class CentredTable(NamedTuple):
+    """A quantized LM head's logits. Few rows are ever read, so each is finished only then."""
+
+    centred: Array
+    offsets: Array
+    top_ids: Array
+    top_logits: Array
+    mixer: None = None
+
+    def row(self, index: int) -> Array:
+        row: Array = self.centred[index] + self.offsets[index]
+        row[self.top_ids[index]] = self.top_logits[index]
+        return row
+
+
 class ShortlistMiss(Exception):
     """More is needed than a shortlist's few tokens. `ShortlistBatch.rescore` computes the rest."""
 

@@ -1,8 +1,8 @@
 """The step interface: all that the scheduler knows of models, devices and ensembles."""
 
 from collections.abc import Mapping, Sequence
-from enum import Enum, auto
-from typing import Protocol
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
 
 from runtime.core.request import Request
 from runtime.core.scores import Scores
@@ -11,17 +11,27 @@ from runtime.core.tree import Node
 Asks = Mapping[Request, Sequence[Node]]  # the nodes to score; parents come before their children
 
 
-class BatchInvariance(Enum):
+class BatchInvariance(NamedTuple):
     """What it takes for a request's tokens not to depend on the other requests.
 
-    Quantized matmuls round their inputs, which magnifies a change in the last bit until it can
-    change a token. Kernels sum in another order for one row than for several, so a quantized
-    request must always take the same kernels.
+    int8 matmuls round their inputs, which magnifies a change in the last bit until it can change a
+    token. Attention takes other kernels in a narrow pass than in a wide one, so each row of an int8
+    request must always be in the same kind of pass.
     """
 
-    FREE = auto()  # any rows may share a forward pass
-    BY_WIDTH = auto()  # int8: rows with one new token never share a pass with wider ones
-    UNBATCHED = auto()  # int4: each row has a pass of its own
+    narrow: int = 0  # the most new tokens in each row of a narrow pass; 0 if nothing is needed
+
+    @property
+    def is_free(self) -> bool:
+        return not self.narrow
+
+    @property
+    def least_wide(self) -> int:
+        """No chunk of a prefill may be shorter, or it would take other kernels than the rest."""
+        return max(self.narrow, 1) + 1
+
+    def may_share_a_pass(self, width: int, other: int) -> bool:
+        return (width <= self.narrow) == (other <= self.narrow)
 
 
 class Batch(Protocol):
@@ -77,6 +87,8 @@ class Backend(Protocol):
     vocab_size: int
     invariance: BatchInvariance
     has_draft_model: bool  # if so, it opens a `DraftBatch`
+    gains_from_lookup: bool  # a step can verify a few more tokens for little more time
+    replicas: int  # how many batches can run side by side, on a core each
 
     def open(self, share: float | None = None) -> Batch:
         """A batch that may use this share of the budget. With None, it has no limit."""
@@ -84,8 +96,8 @@ class Backend(Protocol):
     def check_fits(self, request: Request, share: float = 1, worst_case: bool = False) -> None:
         """Raise an `InputError` if a request's shortest output, or its longest, cannot fit."""
 
-    def replicas(self) -> Sequence["Backend"]:
-        """A single-threaded copy for each core, or none if that would be no faster."""
+    def own_core(self) -> AbstractContextManager[None]:
+        """While several threads are inside this, each computes its steps by itself."""
 
     def expire(self, seconds: float) -> None:
         """Drop what the prefix cache has not used for this long."""

@@ -1,10 +1,11 @@
 """An ensemble as one more implementation of the step interface."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from runtime.core.request import Request
 from runtime.core.scores import Scores
-from runtime.core.step import Asks, Backend, Batch, BatchInvariance
+from runtime.core.step import Asks, Batch
 from runtime.core.tree import Node
 from runtime.ensemble.members import Follower, Member, Opinion
 
@@ -15,15 +16,15 @@ Method = Callable[[Sequence[Sequence[Opinion]]], list[Scores]]
 class EnsembleBackend:
     """Each member's KV caches count towards that member's own memory budget."""
 
-    has_draft_model = False
+    has_draft_model = gains_from_lookup = False
+    replicas = 1
 
     def __init__(self, members: Sequence[Member], method: Method) -> None:
         self._backends = backends = [member.backend for member in members]
         self.device = backends[0].device
         self.vocab_size = backends[0].vocab_size
         # Each member keeps its own rows apart. The scheduler must only know to replay its passes.
-        is_free = all(backend.invariance is BatchInvariance.FREE for backend in backends)
-        self.invariance = BatchInvariance.FREE if is_free else BatchInvariance.BY_WIDTH
+        self.invariance = max(backend.invariance for backend in backends)
         self._shares = [1 / backends.count(backend) for backend in backends]
         self._members = members
         self._method = method
@@ -38,8 +39,8 @@ class EnsembleBackend:
             own = _member_request(request, index)
             backend.check_fits(own, share * self._shares[index], worst_case)
 
-    def replicas(self) -> Sequence[Backend]:
-        return []
+    def own_core(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def expire(self, seconds: float) -> None:
         for backend in self._backends:

@@ -23,14 +23,14 @@ def decode(
 ) -> None:
     """Step as many of the tasks as have `max_scored` nodes to score between them."""
     asks = {task.request: task.asks() for task in tasks}
-    if sum(map(len, asks.values())) + speculator.reserved * len(tasks) > max_scored:
-        tasks = _those_that_fit(in_turns(tasks, turn), asks, speculator.reserved, max_scored)
+    if sum(map(len, asks.values())) > max_scored:
+        tasks = _those_that_fit(in_turns(tasks, turn), asks, max_scored)
         asks = {task.request: asks[task.request] for task in tasks}
+    may_speculate = may_speculate and not any(task.is_replaying for task in tasks)
     spare = max_scored - sum(map(len, asks.values())) if may_speculate else 0
-    strategies = [task.strategy for task in tasks if not task.is_replaying]
 
     began = perf_counter()
-    speculation = speculator.propose(batch, strategies, spare)
+    speculation = speculator.propose(batch, [task.strategy for task in tasks], spare)
     if speculation is not None:
         asks |= speculation.proposal.asks
     proposed = perf_counter()
@@ -53,12 +53,12 @@ def decode(
 
 
 def _those_that_fit(
-    tasks: Sequence[Task], asks: dict[Request, list[Node]], reserved: int, max_scored: int
+    tasks: Sequence[Task], asks: dict[Request, list[Node]], max_scored: int
 ) -> Sequence[Task]:
     """The first, and as many after it as there is room for."""
     scored = 0
     for count, task in enumerate(tasks):
-        scored += len(asks[task.request]) + reserved
+        scored += len(asks[task.request])
         if count and scored > max_scored:
             return tasks[:count]
     return tasks

@@ -4,12 +4,13 @@ Each round admits waiting jobs, does one chunk of prefill, and takes one decodin
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from time import monotonic
 
 from runtime.core.budget import OutOfBudget
 from runtime.core.errors import InputError
 from runtime.core.optimizations import Optimizations
-from runtime.core.step import Backend, Batch, BatchInvariance
+from runtime.core.step import Backend, Batch
 from runtime.scheduler.admission import MAX_SEQUENCES, Waiting, WaitingQueue
 from runtime.scheduler.decode import decode
 from runtime.scheduler.failures import as_public_error, is_out_of_memory
@@ -28,6 +29,7 @@ class Loop:
         self._batch: Batch | None = None
         self._speculator = Speculator(backend, optimizations)
         self._share = 1 / batches
+        self._core: ExitStack | None = None  # held from its first round until it rests
         self._max_sequences = MAX_SEQUENCES // min(batches, 2)
         self._max_tasks = MAX_SEQUENCES  # halved if the device runs out of memory, and regrows
         self._turn = 0
@@ -36,6 +38,9 @@ class Loop:
 
     def run_round(self) -> None:
         self.is_blocked = False
+        if self._core is None:
+            self._core = ExitStack()
+            self._core.enter_context(self._backend.own_core())
         if self.queue:
             self._admit()
         # After a failure, each task that was in the step runs alone until the culprit is found.
@@ -55,6 +60,7 @@ class Loop:
 
     def rest(self) -> None:
         """There is nothing to run."""
+        self._leave_core()
         self._max_tasks = MAX_SEQUENCES
         if self._batch is not None:
             self._batch.trim()
@@ -62,8 +68,14 @@ class Loop:
     def close(self, error: BaseException) -> None:
         for job in [task.job for task in self.running] + self.queue.drain():
             job.fail(error)
+        self._leave_core()
         self._close_batch()
         del self._backend  # an error's traceback may keep this loop alive
+
+    def _leave_core(self) -> None:
+        core, self._core = self._core, None
+        if core is not None:
+            core.close()
 
     def _admit(self) -> None:
         if self.running and self._full_at == self._counts():
@@ -105,7 +117,7 @@ class Loop:
         try:
             strategy = job.begin(job.request)
             if strategy.asks():
-                replays = self._backend.invariance is not BatchInvariance.FREE
+                replays = not self._backend.invariance.is_free
                 return Task(job, job.request, strategy, entry.place, [] if replays else None)
             job.finish(strategy.result())
         except BaseException as error:
@@ -145,7 +157,7 @@ class Loop:
 
     def _make_room(self) -> None:
         """A KV cache cannot grow. Do without proposals first, and then without the newest task."""
-        if self._may_speculate and self._backend.has_draft_model:
+        if self._may_speculate and self._speculator.has_proposers:
             self._may_speculate = False
             return
         task = self.running[-1]

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from runtime.core import limits
@@ -21,16 +22,18 @@ _SEQUENCES_PER_REPLICA = 32  # with fewer, each core's reading of the weights co
 class Scheduler:
     """One worker uses all the cores for each step.
 
-    Bulk work goes to one single-threaded replica per core instead, which avoids synchronisation.
+    Bulk work goes to one replica per core instead, which avoids synchronisation. Each has a batch
+    of its own, and all share the weights.
     """
 
     def __init__(self, backend: Backend, optimizations: Optimizations) -> None:
-        replicas = backend.replicas() if optimizations.replicas else []
+        count = backend.replicas if optimizations.replicas and backend.replicas > 1 else 0
+        unspeculative = replace(optimizations, draft_model=False, prompt_lookup=False)
         self._backend: Backend | None = backend
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._main = Worker(backend, optimizations)
-        self._replicas = [Worker(replica, optimizations, len(replicas)) for replica in replicas]
+        self._replicas = [Worker(backend, unspeculative, count) for _ in range(count)]
         self._workers = [self._main, *self._replicas]
         self._bulk: set[Future[Any]] = set()  # the unfinished jobs of bulk calls
 
@@ -50,16 +53,16 @@ class Scheduler:
         """Refuse a request that the memory budget could not hold even if it ran alone."""
         self.backend.check_fits(split_request(request)[0])
 
-    def submit(self, inputs: Sequence[Job]) -> None:
-        """Queue one call's jobs."""
+    def submit(self, inputs: Sequence[Job], call: object) -> None:
+        """Queue some of a call's jobs. `call` is any object that stands for it."""
         _ = self.backend  # before the lock, which a fork may have copied while it was held
         if self._main.is_this_thread():
             raise TercetError("A logits_processor cannot call the model that is running it.")
-        jobs, call = [part for job in inputs for part in split_job(job)], object()
+        jobs = [part for job in inputs for part in split_job(job)]
         for job in jobs:
             job.call = call
         # Like lengths waste least padding, and the short ones leave the batch full to the end.
-        jobs.sort(key=lambda job: -job.request.size)
+        jobs.sort(key=lambda job: (-len(job.request.target or ()), -job.request.size))
         with self._lock:
             _ = self.backend
             held = sum(worker.unfinished for worker in self._workers)

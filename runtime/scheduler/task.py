@@ -18,7 +18,7 @@ class Task:
     request: Request
     strategy: Strategy
     place: tuple[int, int]  # in the queue, where it returns if it is preempted
-    # What each step asked. A quantized model's KV cache is rebuilt by the same forward passes,
+    # What each step asked. An int8 model's KV cache is rebuilt by the same forward passes,
     # since a prefill of the same tokens would round differently. None if a prefill will do.
     log: list[list[Node]] | None
     replayed: int = 0  # how much of the log the KV cache holds
@@ -31,7 +31,7 @@ class Task:
         return self.log is not None and self.replayed < len(self.log)
 
     def asks(self) -> list[Node]:
-        if self.log is not None and self.replayed < len(self.log):
+        if self.log and self.is_replaying:
             return self.log[self.replayed]
         return list(dict.fromkeys(self.strategy.asks()))  # samples may still share a node
 

@@ -29,7 +29,7 @@ class DraftLength(Protocol):
 
 
 class FixedLength:
-    """It depends on nothing but a request's own tokens, so that its passes are always the same."""
+    """For a model with no draft model, and for measuring what the adaptive length gains."""
 
     def __init__(self, draft_steps: int) -> None:
         self._draft_steps = draft_steps

@@ -15,7 +15,6 @@ from runtime.decoding.search import Search
 class Proposal:
     def __init__(self, searches: Sequence[Search], vocab_size: int, room: int) -> None:
         """`room` is how many nodes may be added to those that the searches ask for."""
-        self.searches = searches
         self.tips = list(searches)  # the searches as they would be if all proposals were right
         self.drafted = 0  # steps by the draft model
         self.looked_up = 0  # steps after those, by prompt lookup

@@ -45,8 +45,8 @@ class Allocations:
         self._lock = threading.RLock()
         zeros = HostMemory.zeros
 
-        def counted(memory, shape):
-            block = zeros(memory, shape)
+        def counted(memory, shape, dtype):
+            block = zeros(memory, shape, dtype)
             self._add(block.storage.nbytes)
             weakref.finalize(block.storage, self._add, -block.storage.nbytes)
             return block

@@ -1,7 +1,9 @@
 """The fast layout's operators on the CPU."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from onnx import TensorProto
 from onnx_ir import Value
 
@@ -12,54 +14,75 @@ from convert.network.architecture import Attention
 from convert.network.biases import MASKED
 from convert.network.transformer import scaled
 
+# MultiHeadAttention reads straight through the gaps after short sources. That is quicker than
+# skipping them if the sources fill this share of the cache.
+_GAPLESS_FILL = 0.6
 
-class _Source(NamedTuple):
+
+class Source(NamedTuple):
     goes_by_length: Value
     last_slots: Value
     slots: Value
-    bias: Value  # for the operator that takes no mask
-    nothing: Value | None = None  # an empty tensor, as the keys and values to append
+    bias: Value  # for the operators that take no mask
+    nothing: Value  # an empty tensor, as the keys and values to append
 
 
 class CpuOps(FusedOps):
     """GroupQueryAttention costs by the slots in use, where Attention costs by the capacity."""
 
     has_fp16 = False
+    is_on_host = True
 
     def __init__(self, graph: Graph, storage: Storage) -> None:
         super().__init__(graph, storage)
-        self._sources: dict[Value, _Source] = {}  # by their mask
+        self._sources: dict[Value, Source] = {}  # by their mask
         self._lengths: list[Value] = []
-        self._angles: list[Value] = []
+        self._angles: dict[Value, list[Value]] = {}  # by the cosines that they were made from
+
+    def begin_step(self, append: Append) -> None:
+        super().begin_step(append)
+        last_slots = self.add(self.add(append.past_lengths, append.new_lengths), -1)
+        slots = self.graph.op("Shape", append.distances, start=2)
+        self._lengths = self._as_int32(last_slots, slots, append.new_lengths)
+
+    def rotate(self, x: Value, cos: Value, sin: Value, heads: int, head_size: int) -> Value:
+        if self.is_step and cos not in self._angles:
+            self._angles[cos] = self._as_tables(cos, sin)
+        return super().rotate(x, cos, sin, heads, head_size)
 
     def add(self, a: Value, b: Value | int) -> Value:
         if isinstance(b, Value) and b in self.by_row:
             return self.graph.op("GatedAdd", a, *self.by_row[b], domain=MICROSOFT)
         return super().add(a, b)
 
-    def source_bias(self, mask: Value, ids: Value) -> Value:
-        op = self.graph.op
+    def source_bias(self, mask: Value, ids: Value, width: int) -> Value:
+        op, literal = self.graph.op, self.graph.literal
         last = op("ArgMax", mask, axis=1, keepdims=0, select_last_index=1)
         # The mask has this many ones only if all padding is on the right and each row has one
         # new token, which is what GroupQueryAttention needs here.
         most = self.add(op("ReduceSum", last, keepdims=0), op("Size", ids))
         goes_by_length = op("Equal", op("ReduceSum", mask, keepdims=0), most)
+        if self.plan.precision != "int8" or self.plan.is_draft:  # int8 must not follow the batch
+            filled = op("ReduceMean", op("Cast", mask, to=TensorProto.FLOAT), keepdims=0)
+            least = self.graph.input("gapless_fill", np.float32, [], default=_GAPLESS_FILL)
+            goes_by_length = op("And", goes_by_length, op("Less", filled, least))
+        no_tokens = self.concat([op("Shape", ids, end=1), literal([0, width])], 0)
+        nothing = op("Expand", literal(0, np.float32), no_tokens)
         padding, last, slots = self._as_int32(mask, last, op("Shape", mask, start=1))
-        self._sources[padding] = _Source(
-            goes_by_length, last, slots, super().source_bias(mask, ids)
-        )
+        bias = super().source_bias(mask, ids, width)
+        self._sources[padding] = Source(goes_by_length, last, slots, bias, nothing)
         return padding
 
     def attend(
         self, query: Value, key: Value, value: Value, bias: Value, attention: Attention
     ) -> Value:
         graph, heads, source = self.graph, attention.heads, self._sources.get(bias)
+        if source is None:
+            return self._attend_within(query, key, value, bias, attention)
         if attention.kv_heads != heads:
-            return super().attend(query, key, value, source.bias if source else bias, attention)
+            return super().attend(query, key, value, source.bias, attention)
         query = scaled(self, query, attention.scale)  # the one-token kernel needs a scale of 1
         settings: dict[str, Any] = {"domain": MICROSOFT, "num_heads": heads, "scale": 1.0}
-        if source is None:
-            return graph.op("MultiHeadAttention", query, key, value, None, None, bias, **settings)
 
         def masked() -> list[Value]:
             inputs = query, key, value, None, bias
@@ -67,9 +90,6 @@ class CpuOps(FusedOps):
 
         if cached_head_size(attention) != attention.head_size:
             return masked()[0]
-        if source.nothing is None:
-            nothing = graph.op("Slice", query, *map(graph.literal, ([0], [0], [1])))
-            source = self._sources[bias] = source._replace(nothing=nothing)
 
         def by_length() -> list[Value]:
             """Cross-attention that costs by each row's own source length, not the longest."""
@@ -80,6 +100,18 @@ class CpuOps(FusedOps):
 
         return graph.either(source.goes_by_length, by_length, masked)[0]
 
+    def _attend_within(
+        self, query: Value, key: Value, value: Value, bias: Value, attention: Attention
+    ) -> Value:
+        """An encoder's attention. The operator is quickest if it splits the heads itself."""
+        key, value = (inputs_to("Reshape", inputs_to("Transpose", x)[0])[0] for x in (key, value))
+        heads: dict[str, Any] = {"q_num_heads": attention.heads, "kv_num_heads": attention.kv_heads}
+        mixed = self.graph.op(
+            "Attention", query, key, value, bias, scale=float(attention.scale), **heads
+        )
+        # ONNX infers a width of 0 here if it does not know the values' width.
+        return self.regroup(mixed, (attention.heads * attention.head_size,))
+
     def _int8_matmul(self, x: Value, weights: StoredInt8, is_head: bool) -> Value:
         if self.plan.is_draft:
             return weights.dynamic_matmul(self.graph, x)
@@ -88,11 +120,15 @@ class CpuOps(FusedOps):
         return y
 
     def _append_and_attend(self, step: CachedAttention) -> list[Value]:
-        append, attention, graph = step.append, step.attention, self.graph
-        if not self._lengths:
-            last_slots = self.add(self.add(append.past_lengths, append.new_lengths), -1)
-            slots = graph.op("Shape", append.distances, start=2)
-            self._lengths = self._as_int32(last_slots, slots, append.new_lengths)
+        return self._group_query_attention(step)
+
+    def _group_query_attention(
+        self,
+        step: CachedAttention,
+        scales: Sequence[Value | None] = (None, None),
+        **settings: Any,
+    ) -> list[Value]:
+        attention, graph = step.attention, self.graph
         last, total, new = self._lengths
         # GroupQueryAttention can split a fused QKV and, for most head sizes, apply the rotary
         # embedding, which saves those nodes.
@@ -100,7 +136,6 @@ class CpuOps(FusedOps):
         turned = inputs_to("RotaryEmbedding", step.query)
         if rotates := bool(turned) and attention.head_size % 16 == 0:
             parts[:2] = turned[0], inputs_to("RotaryEmbedding", step.key)[0]
-            self._angles = self._angles or self._as_tables(turned[1], turned[2], append)
         joined, *others = {tuple(inputs_to("Split", part)) for part in parts}
         qkv = [joined[0], None, None] if joined and not others else parts
         return graph.ops(
@@ -110,9 +145,12 @@ class CpuOps(FusedOps):
                 *step.past,
                 last,
                 total,
-                *(self._angles if rotates else [None] * 3),
+                *(self._angles[turned[1]] if rotates else [None] * 3),
                 step.bias,
-                *[None] * 5,
+                None,
+                *scales,
+                None,
+                None,
                 new,
             ],
             3,
@@ -121,9 +159,10 @@ class CpuOps(FusedOps):
             kv_num_heads=attention.kv_heads,
             scale=float(attention.scale),
             do_rotary=int(rotates),
+            **settings,
         )
 
-    def _as_tables(self, cos: Value, sin: Value, append: Append) -> list[Value]:
+    def _as_tables(self, cos: Value, sin: Value) -> list[Value]:
         """The cosine and sine tables for GroupQueryAttention, and each token's row in them.
 
         The tables have a row for each new token. They are padded, since the operator requires a
@@ -131,7 +170,7 @@ class CpuOps(FusedOps):
         """
         op, literal = self.graph.op, self.graph.literal
         pads = self.concat(
-            [literal([0, 0]), op("Shape", append.distances, start=2), literal([0])], 0
+            [literal([0, 0]), op("Shape", self.append.distances, start=2), literal([0])], 0
         )
         tables = [op("Flatten", part, axis=2) for part in (cos, sin)]
         rows = op("Reshape", self.indices(tables[0], 0), op("Shape", cos, end=2))

@@ -10,6 +10,7 @@ class CudaOps(FusedOps):
     """TensorScatter reads where to write from the device, so a captured step can be replayed."""
 
     has_fp16 = True
+    is_on_host = False
 
     def _int8_matmul(self, x: Value, weights: StoredInt8, is_head: bool) -> Value:
         return weights.matmul_as_blocks(self.graph, x)
@@ -22,7 +23,7 @@ class CudaOps(FusedOps):
                 "TensorScatter",
                 past,
                 self.heads_first(new, kv_heads),
-                step.append.past_lengths,
+                self.append.past_lengths,
                 axis=2,
             )
             for past, new in zip(step.past, (step.key, step.value), strict=True)

@@ -22,6 +22,7 @@ from convert.emit.onnx.fused_ops import (
     cached_head_size,
 )
 from convert.emit.onnx.graph import Graph
+from convert.emit.onnx.int8_cache_ops import Int8CacheOps
 from convert.emit.onnx.lm_head import output_scores
 from convert.emit.onnx.shortlist import output_scores_or_shortlist
 from convert.emit.onnx.staged_encoder import encode_in_stages
@@ -56,7 +57,10 @@ def write_fast(
             files[provider][name] = name + (".onnx" if provider == "cpu" else f".{provider}.onnx")
             graph.save(folder / files[provider][name])
 
-        for provider, ops in (("cpu", CpuOps), ("cuda", CudaOps)):
+        for provider, ops in (
+            ("cpu", Int8CacheOps if plan.cache_scales else CpuOps),
+            ("cuda", CudaOps),
+        ):
             for name, build in builders.items():
                 with writing(provider, name) as graph:
                     build(ops(graph, storage), architecture)
@@ -96,13 +100,12 @@ def _decoder_init(ops: FusedOps, architecture: Architecture) -> None:
     assert shape is not None
     width = architecture.cross_attentions[0].key.weight.shape[1]
     encoded = graph.input("encoder_hidden_states", np.float32, ["batch", "source", width])
-    cache = transformer.cross_cache(ops, architecture, encoded)
-    for name, cached in zip(cache_names("cross", shape.layers), cache, strict=True):
-        graph.output(name, cached, np.float32, _axes(shape, "source"))
+    cache = transformer.cross_cache(ops, architecture, encoded, ops.to_cache)
+    _cache_outputs(ops, "cross", shape, "source", cache)
 
 
 def _step(ops: FusedOps, architecture: Architecture) -> None:
-    graph, ops.is_step = ops.graph, True
+    graph = ops.graph
     own, cross = cache_shapes(architecture)
     ids = graph.input("input_ids", np.int64, ["batch", "tokens"])
     positions = graph.input("position_ids", np.int64, ["batch", "tokens"])
@@ -111,17 +114,19 @@ def _step(ops: FusedOps, architecture: Architecture) -> None:
         graph.input("new_lengths", np.int64, ["batch"]),
         graph.input("distances", np.int64, ["batch", "tokens", "slots"]),
     )
+    ops.begin_step(append)
     scored = graph.input("scored", np.int64, ["scored"])
-    past = _cache_inputs(graph, "past", own, "capacity")
+    past = _cache_inputs(ops, "past", own, "capacity")
     source = None
     if cross is not None:
-        bias = ops.source_bias(graph.input("source_mask", np.int64, ["batch", "source"]), ids)
-        source = transformer.Source(_cache_inputs(graph, "cross", cross, "source"), bias)
+        mask = graph.input("source_mask", np.int64, ["batch", "source"])
+        bias = ops.source_bias(mask, ids, cross.heads * cross.head_size)
+        source = transformer.Source(_cache_inputs(ops, "cross", cross, "source"), bias)
     biases, present = Biases(ops, append.distances, causal=True), []
 
     def attend(index: int, attention: Attention, query: Value, key: Value, value: Value) -> Value:
         cache, bias = past[2 * index : 2 * index + 2], biases.of(attention)
-        step = CachedAttention(query, key, value, cache, bias, attention, append)
+        step = CachedAttention(query, key, value, cache, bias, attention)
         mixed, *cached_tensors = ops.attend_cached(step)
         present.extend(cached_tensors)
         return mixed
@@ -139,13 +144,21 @@ def _step(ops: FusedOps, architecture: Architecture) -> None:
         output_scores_or_shortlist(ops, head, hidden)
     else:
         output_scores(ops, head, hidden)
-    for name, cached in zip(cache_names("present", own.layers), present, strict=True):
-        graph.output(name, cached, np.float32, _axes(own, "capacity"))
+    _cache_outputs(ops, "present", own, "capacity", present)
+    if cross is not None and ops.rewritten_cross:
+        _cache_outputs(ops, "cross_present", cross, "source", ops.rewritten_cross)
 
 
-def _cache_inputs(graph: Graph, prefix: str, shape: CacheShape, slots: str) -> list[Value]:
+def _cache_inputs(ops: FusedOps, prefix: str, shape: CacheShape, slots: str) -> list[Value]:
     names = cache_names(prefix, shape.layers)
-    return [graph.input(name, np.float32, _axes(shape, slots)) for name in names]
+    return [ops.graph.input(name, ops.cache_dtype, _axes(shape, slots)) for name in names]
+
+
+def _cache_outputs(
+    ops: FusedOps, prefix: str, shape: CacheShape, slots: str, tensors: list[Value]
+) -> None:
+    for name, cached in zip(cache_names(prefix, shape.layers), tensors, strict=True):
+        ops.graph.output(name, cached, ops.cache_dtype, _axes(shape, slots))
 
 
 def _axes(shape: CacheShape, slots: str) -> list[int | str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 from onnx_ir import Value
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from convert.emit.onnx.quantized_linears import Parts, rotate, store_as_they_are
 from convert.emit.onnx.quantized_matmul import ByRow, StoredBlocks, StoredInt8
 from convert.network.architecture import Activation, Attention, Linear, Norm, Weight, join
 from convert.network.biases import padding_bias
+from convert.network.transformer import by_head
 from convert.quantize.plan import FLOAT_TYPES, Plan
 from convert.quantize.rounding import Rounding
 from runtime.bundle.manifest import Precision
@@ -38,7 +40,6 @@ class CachedAttention(NamedTuple):
     past: Sequence[Value]  # the cached keys and values
     bias: Value
     attention: Attention
-    append: Append
 
 
 @dataclass(frozen=True)
@@ -60,14 +61,21 @@ class FusedOps(OnnxOps, ABC):
     """What the providers' graphs share. Only weights and matmuls take a low precision."""
 
     has_fp16: bool
+    is_on_host: bool
+    cache_dtype: type = np.float32
     is_step = False  # whether this is decoder-with-past, which mostly takes a few tokens
+    append: Append  # only there
 
     def __init__(self, graph: Graph, storage: Storage) -> None:
         super().__init__(graph, storage.tables)
         self.storage = storage
         self.plan = storage.plan
         self.by_row: dict[Value, ByRow] = {}  # matmuls whose row scaling an Add may take over
+        self.rewritten_cross: list[Value] = []  # if cross-attention writes to its KV cache
         self._rms_norms: dict[Value, tuple[Value, Norm]] = {}  # each one's input and weights
+
+    def begin_step(self, append: Append) -> None:
+        self.is_step, self.append = True, append
 
     def embed(self, table: Weight, ids: Value) -> Value:
         precision = self.plan.of_table(table) if table in self.tables else "fp32"
@@ -117,10 +125,13 @@ class FusedOps(OnnxOps, ABC):
         mixed = self.graph.op("Attention", query, key, value, bias, scale=float(attention.scale))
         return self.tokens_first(mixed)
 
-    def source_bias(self, mask: Value, ids: Value) -> Value:
-        """The bias that hides a source's padding from the decoder's `ids`."""
+    def source_bias(self, mask: Value, ids: Value, width: int) -> Value:
+        """The bias that hides a source's padding from the decoder's `ids`; `width` is a key's."""
         bias: Value = padding_bias(self, mask, ids)
         return bias
+
+    def to_cache(self, attention: Attention, key: Value, value: Value) -> list[Value]:
+        return [by_head(self, part, attention) for part in (key, value)]
 
     def attend_cached(self, step: CachedAttention) -> list[Value]:
         """Append to the KV cache, and attend. Gives the result, then the cached keys and values."""

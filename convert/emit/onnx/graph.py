@@ -12,6 +12,7 @@ import torch
 from onnx_ir import Value
 from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 
+from convert.emit.onnx.sinking import sink_into_branches
 from convert.emit.onnx.weight_file import WeightFile
 from runtime.version import __version__
 
@@ -89,6 +90,7 @@ class Graph:
             producer_version=__version__,
         )
         ir.passes.Sequential(RemoveUnusedNodesPass(), RemoveUnusedOpsetsPass())(model)
+        sink_into_branches(self._graph)
         ir.save(model, path)
 
     def _initializer(self, tensor: ir.TensorProtocol) -> Value:

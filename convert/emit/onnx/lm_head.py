@@ -14,7 +14,8 @@ from convert.quantize.plan import FLOAT_TYPES
 from convert.quantize.rounding import centred
 from runtime.core.scores import CANDIDATES, SHORTLIST
 
-_GROUP_SIZES = range(64, 15, -1)
+_GROUP_SIZES = range(32, 65)
+_LEAST_SHARE = 1e-30  # of the probability, so that its log is finite
 
 
 class Ranking(NamedTuple):
@@ -22,6 +23,9 @@ class Ranking(NamedTuple):
     top_logits: Value
     log_sum_exp: Value
     logits: Value
+    logit_offsets: Value | None = (
+        None  # if the host has yet to add these, and put the top logits in
+    )
 
 
 class QuantizedLogits(NamedTuple):
@@ -31,10 +35,12 @@ class QuantizedLogits(NamedTuple):
     factor: Value | None
     term: Value | None
 
+    def scaled(self, ops: FusedOps, estimates: Value) -> Value:
+        return ops.multiply(estimates, self.factor) if self.factor else estimates
+
     def logits(self, ops: FusedOps, estimates: Value) -> Value:
-        """The logits of some of each row's estimates, or of all."""
-        scaled = ops.multiply(estimates, self.factor) if self.factor else estimates
-        return ops.add(scaled, self.term or 0)
+        """The logits of some of each row's estimates."""
+        return ops.add(self.scaled(ops, estimates), self.term or 0)
 
 
 def quantized_logits(ops: FusedOps, head: Linear, hidden: Value) -> QuantizedLogits | None:
@@ -54,19 +60,34 @@ def quantized_logits(ops: FusedOps, head: Linear, hidden: Value) -> QuantizedLog
 def rank_head(
     ops: FusedOps, head: Linear, hidden: Value, quantized: QuantizedLogits | None
 ) -> Ranking:
-    graph, count = ops.graph, min(CANDIDATES, head.weight.shape[0])
+    graph, vocab_size = ops.graph, head.weight.shape[0]
+    op, count = graph.op, min(CANDIDATES, vocab_size)
     if quantized is None:
         (logits,) = ops.linears(hidden, [head])
-        return ranking(graph, logits, *top_candidates(graph, logits, graph.literal([count])))
+        return ranking(graph, logits, *top_tokens(ops, logits, count, vocab_size))
+    centred_logits = quantized.scaled(ops, quantized.estimates)
+    rough, ids = top_tokens(ops, centred_logits, count, vocab_size)
+    offsets = quantized.term or ops.multiply(_first(graph, rough), 0.0)
     # Rounding in the LM head changes the most tokens, so its best few are computed again in float.
-    _, ids = top_candidates(graph, quantized.estimates, graph.literal([count]))
-    best = graph.op("Gather", ids, graph.literal(range(min(count, SHORTLIST))), axis=1)
-    precise = logits_of_tokens(ops, head, hidden, best)
-    logits = graph.op(
-        "ScatterElements", quantized.logits(ops, quantized.estimates), best, precise, axis=1
-    )
-    values = graph.op("GatherElements", logits, ids, axis=1)
-    return ranking(graph, logits, *in_order(graph, values, ids, count))
+    precise = min(count, SHORTLIST)
+    best = op("Gather", ids, graph.literal(range(precise)), axis=1)
+    others = op("Gather", rough, graph.literal(range(precise, count)), axis=1)
+    values = ops.concat([logits_of_tokens(ops, head, hidden, best), ops.add(others, offsets)], 1)
+
+    # The tokens outside the candidates count in the log-sum-exp as one more logit.
+    shares = op("GatherElements", op("Softmax", centred_logits), ids, axis=1)
+    covered = _first(graph, op("CumSum", shares, graph.literal(1), reverse=1))
+    whole, least = (graph.literal(share, np.float32) for share in (1, _LEAST_SHARE))
+    outside = op("Max", op("Sub", whole, covered), least)
+    below_best = op("Log", op("Div", outside, _first(graph, shares)))
+    terms = ops.concat([values, ops.add(ops.add(_first(graph, rough), offsets), below_best)], 1)
+    log_sum_exp = _log_sum_exp(graph, terms, top_candidates(graph, terms, graph.literal([1]))[1])
+
+    values, ids = in_order(graph, values, ids, count)
+    if not ops.is_on_host:
+        logits = op("ScatterElements", ops.add(centred_logits, offsets), ids, values, axis=1)
+        return Ranking(ids, values, log_sum_exp, logits)
+    return Ranking(ids, values, log_sum_exp, centred_logits, offsets)
 
 
 def logits_of_tokens(ops: FusedOps, head: Linear, hidden: Value, ids: Value) -> Value:
@@ -82,14 +103,22 @@ def top_candidates(graph: Graph, logits: Value, count: Value) -> list[Value]:
     return graph.ops("TopK", [logits, count], 2)
 
 
+def top_tokens(ops: FusedOps, logits: Value, count: int, vocab_size: int) -> list[Value]:
+    if ops.is_on_host:
+        return top_by_groups(ops.graph, logits, count, vocab_size)
+    return top_candidates(ops.graph, logits, ops.graph.literal([count]))
+
+
 def top_by_groups(graph: Graph, logits: Value, count: int, vocab_size: int) -> list[Value]:
-    """`top_candidates`, searching only the groups with the best maxima. Quicker for many rows."""
+    """`top_candidates`, searching only the groups with the best maxima. Quicker on the CPU."""
     op, literal = graph.op, graph.literal
-    sizes = [size for size in _GROUP_SIZES if vocab_size % size == 0]
-    if not sizes or vocab_size < 4 * count * sizes[0]:
+    group_size = next((size for size in _GROUP_SIZES if vocab_size % size == 0), _GROUP_SIZES[0])
+    if vocab_size < 4 * count * group_size:
         return top_candidates(graph, logits, literal([count]))
-    size = literal(sizes[0])
-    grouped = op("Reshape", logits, literal([0, -1, sizes[0]]))
+    if missing := -vocab_size % group_size:
+        logits = op("Pad", logits, literal([0, 0, 0, missing]), literal(-np.inf, np.float32))
+    size = literal(group_size)
+    grouped = op("Reshape", logits, literal([0, -1, group_size]))
     maxima = op("ReduceMax", grouped, literal([2]), keepdims=0)
     _, groups = top_candidates(graph, maxima, literal([count]))
     near = op("GatherND", grouped, op("Unsqueeze", groups, literal([2])), batch_dims=1)
@@ -104,12 +133,19 @@ def in_order(graph: Graph, values: Value, ids: Value, count: int) -> tuple[Value
 
 
 def ranking(graph: Graph, logits: Value, values: Value, ids: Value) -> Ranking:
+    return Ranking(ids, values, _log_sum_exp(graph, logits, _first(graph, ids)), logits)
+
+
+def _log_sum_exp(graph: Graph, logits: Value, best: Value) -> Value:
     # The best logit minus its log-probability. ReduceLogSumExp is several times slower on the CPU,
     # and reductions need cuDNN on CUDA.
-    op, first = graph.op, graph.literal(0)
-    shares = op("GatherElements", op("Softmax", logits), ids, axis=1)
-    best, share = (op("Gather", row, first, axis=1) for row in (values, shares))
-    return Ranking(ids, values, op("Sub", best, op("Log", share)), logits)
+    op = graph.op
+    logit, share = (op("GatherElements", x, best, axis=1) for x in (logits, op("Softmax", logits)))
+    return op("Reshape", op("Sub", logit, op("Log", share)), graph.literal([-1]))
+
+
+def _first(graph: Graph, rows: Value) -> Value:
+    return graph.op("Gather", rows, graph.literal([0]), axis=1)
 
 
 def output_ranking(graph: Graph, found: Ranking, count: int | str, vocab_size: int | str) -> None:
@@ -117,6 +153,8 @@ def output_ranking(graph: Graph, found: Ranking, count: int | str, vocab_size: i
     graph.output("top_logits", found.top_logits, np.float32, ["ranked", count])
     graph.output("log_sum_exp", found.log_sum_exp, np.float32, ["ranked"])
     graph.output("logits", found.logits, np.float32, ["ranked", vocab_size])
+    if found.logit_offsets is not None:
+        graph.output("logit_offsets", found.logit_offsets, np.float32, ["ranked", 1])
 
 
 def output_scores(ops: FusedOps, head: Linear, hidden: Value) -> None:

@@ -17,13 +17,13 @@ from convert.emit.onnx.lm_head import (
     output_ranking,
     quantized_logits,
     rank_head,
-    top_by_groups,
     top_candidates,
+    top_tokens,
 )
 from convert.emit.onnx.quantized_matmul import MIDDLE, StoredInt8
 from convert.network.architecture import Linear
 from convert.quantize.bounded_head import bound_head
-from convert.quantize.plan import INT4_HEAD
+from convert.quantize.plan import FLOAT_TYPES, INT4_HEAD
 from convert.quantize.rounding import centred
 from runtime.core.scores import CANDIDATES, SHORTLIST
 
@@ -43,6 +43,7 @@ def output_scores_or_shortlist(ops: FusedOps, head: Linear, hidden: Value) -> No
     graph, vocab_size = ops.graph, head.weight.shape[0]
     wanted = graph.input("shortlist", np.bool_, [], default=False)
     count = min(CANDIDATES, vocab_size)
+    has_offsets = ops.plan.of(head.weight) not in FLOAT_TYPES
 
     def listed(shortlist: Shortlist) -> list[Value]:
         unranked = _empty(graph, np.int64, count), _empty(graph, np.float32, count)
@@ -50,6 +51,7 @@ def output_scores_or_shortlist(ops: FusedOps, head: Linear, hidden: Value) -> No
             *unranked,
             _empty(graph, np.float32),
             _empty(graph, np.float32, vocab_size),
+            *[_empty(graph, np.float32, 1)] * has_offsets,
             *shortlist,
         ]
 
@@ -59,7 +61,7 @@ def output_scores_or_shortlist(ops: FusedOps, head: Linear, hidden: Value) -> No
         return graph.either(
             wanted,
             lambda: listed(shortlist(ops, head, hidden)),
-            lambda: [*rank_head(ops, head, hidden, quantized), *_no_shortlist(graph)],
+            lambda: [*filter(None, rank_head(ops, head, hidden, quantized)), *_no_shortlist(graph)],
         )
 
     if head.name + INT4_HEAD in ops.plan.roundings:
@@ -71,8 +73,8 @@ def output_scores_or_shortlist(ops: FusedOps, head: Linear, hidden: Value) -> No
         ends = graph.either(is_settled, lambda: listed(Shortlist(*by_int4_head)), by_own_head)
     else:
         ends = by_own_head()
-    output_ranking(graph, Ranking(*ends[:4]), count, vocab_size)
-    found = Shortlist(*ends[4:])
+    output_ranking(graph, Ranking(*ends[:-3]), count, vocab_size)
+    found = Shortlist(*ends[-3:])
     graph.output("shortlist_ids", found.ids, np.int64, ["listed", SHORTLIST])
     graph.output("shortlist_logits", found.logits, np.float32, ["listed", SHORTLIST])
     graph.output("shortlist_ceiling", found.ceiling, np.float32, ["listed", 1])
@@ -173,7 +175,7 @@ def _shortlist(
     if for_few or ops.plan.is_draft:
         values, ids = top_candidates(graph, estimates, graph.literal([SHORTLIST + 1]))
     else:
-        values, ids = top_by_groups(graph, estimates, SHORTLIST + 1, head.weight.shape[0])
+        values, ids = top_tokens(ops, estimates, SHORTLIST + 1, head.weight.shape[0])
     ids = graph.op("Gather", ids, graph.literal(range(SHORTLIST)), axis=1)
     ordered = in_order(graph, logits_of_tokens(ops, head, hidden, ids), ids, SHORTLIST)
     return Shortlist(*ordered, graph.op("Gather", values, graph.literal([SHORTLIST]), axis=1))

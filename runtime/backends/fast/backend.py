@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from runtime.backends.batching import batch_invariance
 from runtime.backends.device import Device, Optimize
@@ -18,13 +19,13 @@ from runtime.core.arrays import Array
 from runtime.core.budget import MemoryBudget
 from runtime.core.errors import BundleError
 from runtime.core.request import Request
-from runtime.core.step import Backend
 
 
 class FastBackend(ABC):
     """What the CPU and CUDA have in common."""
 
-    has_draft_model = False
+    has_draft_model = gains_from_lookup = False
+    replicas = 1
     prefers_fixed_shapes: bool  # caches that stay put are worth more than caches that fit
     free_padding: float
 
@@ -36,12 +37,17 @@ class FastBackend(ABC):
         budget: MemoryBudget,
         prefix_cache: PrefixCache | None,
     ) -> None:
-        self.network = network = bundle.manifest.network
+        network = bundle.manifest.network
+        if device.provider == "cuda":
+            network = network.with_cache_dtype("float32")
+        self.network = network
         if network.self_cache is None or network.has_encoder != (network.cross_cache is not None):
             raise BundleError(f"The manifest of {bundle.folder} lacks the KV caches' shapes.")
         self.device = device.name
         self.vocab_size = network.vocab_size
-        self.invariance = batch_invariance(device.provider, bundle.manifest.precision)
+        self.invariance = batch_invariance(
+            device.provider, bundle.manifest.precision, network.self_cache
+        )
         self.memory = memory
         self.budget = budget
         self.prefix_cache = prefix_cache
@@ -63,8 +69,8 @@ class FastBackend(ABC):
     def check_fits(self, request: Request, share: float = 1, worst_case: bool = False) -> None:
         self._capacity(share).check_fits(request, worst_case)
 
-    def replicas(self) -> Sequence[Backend]:
-        return []
+    def own_core(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def expire(self, seconds: float) -> None:
         if self.prefix_cache is not None:

@@ -9,11 +9,16 @@ from runtime.backends.device import Session
 from runtime.backends.fast.runner import Feed, RowRange, step_inputs, step_outputs
 from runtime.core.arrays import Array
 from runtime.core.optimizations import Optimizations
-from runtime.core.scores import NO_LOGITS, SHORTLIST, HostTable, Scores, split_scores
+from runtime.core.scores import NO_LOGITS, SHORTLIST, CentredTable, HostTable, Scores, split_scores
 
 _SLOT_ROUNDING = 16  # so that most steps have the shapes of the one before
 _COST_OF_A_MISS = 12  # a second pass costs what about this many shortlists of one row save
 _ROWS_PER_SAVING = 16  # how many more rows save as much again
+# The optional input that switches each of these optimisations off.
+_OFF_INPUTS: dict[str, tuple[str, Array]] = {
+    "int4_head": ("int4_head_rows", np.array(0)),
+    "gapless_attention": ("gapless_fill", np.array(2, np.float32)),
+}
 
 Outputs = dict[str, tuple[tuple[int, ...], type]]
 
@@ -24,8 +29,13 @@ class CpuRunner:
         self._vocab_size = vocab_size
         optional = [port.name for port in session.get_overridable_initializers()]
         self._has_shortlist = "shortlist" in optional
+        self._has_offsets = any(port.name == "logit_offsets" for port in session.get_outputs())
         self._uses_shortlist = optimizations.shortlist and self._has_shortlist
-        self._skips_int4_head = "int4_head_rows" in optional and not optimizations.int4_head
+        self._switched_off = {
+            name: value
+            for switch, (name, value) in _OFF_INPUTS.items()
+            if name in optional and not getattr(optimizations, switch)
+        }
         self._debt = 0  # shortlists pause while their misses cost more than they save
         # One for each row that runs alone, and under None the latest for several rows.
         self._bindings: dict[int | None, _Binding] = {}
@@ -45,12 +55,15 @@ class CpuRunner:
         self._bindings = {}
 
     def _scores(self, feeds: Sequence[Feed], rows: RowRange, is_only_pass: bool) -> list[Scores]:
-        ids, values, log_sum_exps, logits = self._run(feeds, rows, False, is_only_pass)[:4]
-        return split_scores(ids, values, log_sum_exps, HostTable(logits))
+        ids, values, log_sum_exps, logits, *rest = self._run(feeds, rows, False, is_only_pass)
+        table = (
+            CentredTable(logits, rest[0], ids, values) if self._has_offsets else HostTable(logits)
+        )
+        return split_scores(ids, values, log_sum_exps, table)
 
     def _shortlists(self, feeds: Sequence[Feed], rows: RowRange, is_only: bool) -> list[Scores]:
         """Only the tokens that are proven to be the best. A row that has none runs again."""
-        ids, values, ceilings = self._run(feeds, rows, True, is_only)[4:]
+        ids, values, ceilings = self._run(feeds, rows, True, is_only)[-3:]
         proven = _count_above(values, ceilings)
         found: list[Scores] = []
         for row, feed in enumerate(feeds):
@@ -72,11 +85,9 @@ class CpuRunner:
         slots = min(slots, rows.self_kv.slots)
         binding = self._bound_to(rows)
         if not binding.advance(feeds, slots, shortlist):
-            inputs = step_inputs(feeds, rows, width, slots)
+            inputs = step_inputs(feeds, rows, width, slots) | self._switched_off
             if self._has_shortlist:
                 inputs["shortlist"] = np.array(shortlist)
-            if self._skips_int4_head:
-                inputs["int4_head_rows"] = np.array(0)
             binding.feed(inputs, feeds, shortlist)
         scored = len(binding.inputs["scored"])
         counts = (0, scored) if shortlist else (scored, 0)
@@ -92,6 +103,8 @@ class CpuRunner:
 
     def _outputs(self, scored: int, listed: int) -> Outputs:
         outputs = step_outputs(scored, self._vocab_size)
+        if self._has_offsets:
+            outputs["logit_offsets"] = ((scored, 1), np.float32)
         if self._has_shortlist:
             outputs["shortlist_ids"] = ((listed, SHORTLIST), np.int64)
             outputs["shortlist_logits"] = ((listed, SHORTLIST), np.float32)

@@ -24,6 +24,7 @@ class KVCache:
     def __init__(self, memory: Memory, shape: CacheShape, rows: int = 0, slots: int = 0) -> None:
         self.shape = shape
         self._memory = memory
+        self._dtype = np.dtype(shape.dtype)
         self._block = self._allocate(rows, slots)
         self.rows, self.slots = rows, slots
 
@@ -52,12 +53,14 @@ class KVCache:
         memory, shape = self._memory, (rows, *self._block.shape[2:])
         for tensor, name in enumerate(cache_names(prefix, self.shape.layers)):
             address = self._block.address_of(tensor, first_row)
-            bind(name, memory.device_type, memory.device_id, np.float32, shape, address)
+            bind(name, memory.device_type, memory.device_id, self._dtype, shape, address)
 
     def _allocate(self, rows: int, slots: int) -> Block:
         layers, heads, head_size = self.shape.layers, self.shape.heads, self.shape.head_size
         shape = BlockShape(2 * layers, rows, heads, slots, head_size)
-        return self._memory.zeros(shape) if rows else Block(shape, 0, None)
+        return (
+            self._memory.zeros(shape, self._dtype) if rows else Block(shape, self._dtype, 0, None)
+        )
 
     def _copy(self, source: Block, target: Block, moves: Sequence[Move]) -> None:
         if moves := [move for move in moves if move.slots]:

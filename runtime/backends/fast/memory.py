@@ -10,9 +10,8 @@ import numpy as np
 
 from runtime.core.arrays import Array
 
-FLOAT_BYTES = 4
 # NumPy's huge pages are quicker. Above this, a plain mapping takes memory only for slots in use.
-_LARGEST_ON_HUGE_PAGES = 128 << 20
+_LARGEST_ON_HUGE_PAGES = 32 << 20
 
 
 class BlockShape(NamedTuple):
@@ -26,11 +25,12 @@ class BlockShape(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Block:
     shape: BlockShape
+    dtype: np.dtype
     address: int
     storage: Any  # owns the memory
 
     def address_of(self, tensor: int, row: int) -> int:
-        row_bytes = math.prod(self.shape[2:]) * FLOAT_BYTES
+        row_bytes = math.prod(self.shape[2:]) * self.dtype.itemsize
         return self.address + (tensor * self.shape.rows + row) * row_bytes
 
 
@@ -47,7 +47,7 @@ class Memory(Protocol):
     device_type: str
     device_id: int
 
-    def zeros(self, shape: BlockShape) -> Block: ...
+    def zeros(self, shape: BlockShape, dtype: np.dtype) -> Block: ...
 
     def copy(self, source: Block, target: Block, moves: Sequence[Move]) -> None: ...
 
@@ -58,14 +58,14 @@ class HostMemory:
     device_type = "cpu"
     device_id = 0
 
-    def zeros(self, shape: BlockShape) -> Block:
-        size = math.prod(shape) * FLOAT_BYTES
+    def zeros(self, shape: BlockShape, dtype: np.dtype) -> Block:
+        size = math.prod(shape) * dtype.itemsize
         if size <= _LARGEST_ON_HUGE_PAGES:
-            array = np.zeros(shape, np.float32)
+            array = np.zeros(shape, dtype)
         else:
             pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-            array = np.frombuffer(pages, np.float32).reshape(shape)
-        return Block(shape, array.ctypes.data, array)
+            array = np.frombuffer(pages, dtype).reshape(shape)
+        return Block(shape, dtype, array.ctypes.data, array)
 
     def copy(self, source: Block, target: Block, moves: Sequence[Move]) -> None:
         for row, slots, to_row, to_slot in moves:

@@ -67,8 +67,8 @@ class Prefill:
 
     def _next_chunk(self, row: Row, first_asked: Node, tokens: int) -> Asks:
         if row.is_encoded:
-            # One token is left, since the first asked node must not have a pass to itself.
-            end = len(row.slots) + min(tokens, _unasked(row, first_asked) - 1)
+            left = self._invariance.least_wide - 1  # for the pass of the first asked node
+            end = len(row.slots) + min(tokens, _unasked(row, first_asked) - left)
             return {row.request: path_to(first_asked, end - 1)[:1]}
         assert self._encoder is not None
         if self._encoder.stages and (row.request.source_length > tokens or self._needs_chunks(row)):
@@ -86,6 +86,7 @@ class Prefill:
         encoder, cache = self._encoder, self._rows.cross_kv
         if not rows or encoder is None or cache is None:
             return
+        rows = sorted(rows, key=lambda row: -row.request.source_length)
         lengths = [row.request.source_length for row in rows]
         most = self._rows.capacity.workspace.tokens_per_pass(max(lengths))
         for group in group_rows(lengths, most, self._invariance, self._free_padding):

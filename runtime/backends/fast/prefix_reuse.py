@@ -23,8 +23,9 @@ class PrefixReuse:
     def __init__(self, rows: Rows, cache: PrefixCache, invariance: BatchInvariance) -> None:
         self._rows = rows
         self._cache = cache
-        # A quantized model's decoding steps round differently from a prefill of the same tokens.
-        self._keeps_outputs = invariance is BatchInvariance.FREE
+        # An int8 model's decoding steps round differently from a prefill of the same tokens.
+        self._keeps_outputs = invariance.is_free
+        self._left_to_prefill = invariance.least_wide
         self._keys: dict[Row, list[Key]] = {}  # of each row that has yet to finish its prefill
         self._promised: dict[Key, Row] = {}  # blocks that a row is about to compute
         self._awaited: set[Row] = set()
@@ -35,8 +36,7 @@ class PrefixReuse:
             return True
         source = row.request.source
         if row not in self._keys:
-            # Two tokens are left to prefill, since a pass with a single token takes other kernels.
-            tokens = [node.token for node in path_to(first_asked)[:-2]]
+            tokens = [node.token for node in path_to(first_asked)[: -self._left_to_prefill]]
             self._keys[row] = [source_key(source)] if source else block_keys(tokens)
         keys = self._keys[row]
         missing = keys[self._cache.count(keys) :]

@@ -38,6 +38,8 @@ class RowRange(NamedTuple):
         self.self_kv.bind(binding.bind_output, "present", self.first_row, self.rows)
         if self.cross_kv is not None:
             self.cross_kv.bind(binding.bind_input, "cross", self.first_row, self.rows)
+            if self.cross_kv.shape.dtype == "int8":  # whose kernel copies it, unless it is in place
+                self.cross_kv.bind(binding.bind_output, "cross_present", self.first_row, self.rows)
 
 
 def step_inputs(feeds: Sequence[Feed], rows: RowRange, width: int, slots: int) -> dict[str, Array]:

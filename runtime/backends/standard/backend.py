@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -16,7 +17,7 @@ from runtime.core.arrays import Array, pad_right
 from runtime.core.budget import MemoryBudget
 from runtime.core.request import Request
 from runtime.core.scores import Scores
-from runtime.core.step import Asks, Backend, BatchInvariance
+from runtime.core.step import Asks, BatchInvariance
 from runtime.core.tree import Node
 
 _COHORT_TOKENS = 4096  # of the inputs that are prefilled together, with their padding
@@ -66,8 +67,9 @@ class _Extension(NamedTuple):
 
 
 class StandardBackend:
-    has_draft_model = False
-    invariance = BatchInvariance.FREE
+    has_draft_model = gains_from_lookup = False
+    replicas = 1
+    invariance = BatchInvariance()
 
     def __init__(self, graphs: Graphs, network: Network, budget: MemoryBudget) -> None:
         self.graphs = graphs
@@ -83,8 +85,8 @@ class StandardBackend:
     def check_fits(self, request: Request, share: float = 1, worst_case: bool = False) -> None:
         Capacity(self.network, self.budget.open(share)).check_fits(request, worst_case)
 
-    def replicas(self) -> Sequence[Backend]:
-        return []
+    def own_core(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def expire(self, seconds: float) -> None:
         """This layout has no prefix cache."""
@@ -115,7 +117,7 @@ class StandardBatch:
     def prefill(self, asks: Asks, tokens: int) -> list[Request]:
         """These graphs take an input whole, so this only picks some that are of like length."""
         sizes = [request.size for request in asks]
-        groups = group_rows(sizes, _COHORT_TOKENS, BatchInvariance.FREE, FREE_PADDING)
+        groups = group_rows(sizes, _COHORT_TOKENS, BatchInvariance(), FREE_PADDING)
         return list(asks)[: len(next(groups, ()))]
 
     def reserve(self, asks: Asks) -> None:

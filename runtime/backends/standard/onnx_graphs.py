@@ -73,8 +73,8 @@ class OnnxGraphs:
         if not shapes:
             return None
         _, heads, _, head_size = shapes[0]
-        sizes = [size if isinstance(size, int) else _USUAL_SIZE for size in (heads, head_size)]
-        return CacheShape(len(shapes), *sizes)
+        heads, head_size = (x if isinstance(x, int) else _USUAL_SIZE for x in (heads, head_size))
+        return CacheShape(len(shapes), heads, head_size)
 
     def to_device(self, array: Array) -> Any:
         return array

@@ -23,10 +23,10 @@ class DeviceMemory:
         self.place = f"onnx {gpu.name}"
         self._sessions = {name: gpu.open(bundle.graph("cuda", name)) for name in HELPER_GRAPHS}
 
-    def zeros(self, shape: BlockShape) -> Block:
+    def zeros(self, shape: BlockShape, dtype: np.dtype) -> Block:
         """Stored flat, as one vector for each slot of each head."""
         value = self._zeros(int(np.prod(shape[:-1])), shape.head_size)
-        return Block(shape, value.data_ptr(), value)
+        return Block(shape, dtype, value.data_ptr(), value)
 
     def copy(self, source: Block, target: Block, moves: Sequence[Move]) -> None:
         old = [_vectors(source.shape, move.row, move.slots) for move in moves]

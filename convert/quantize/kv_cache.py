@@ -1,0 +1,86 @@
+"""The int8 KV cache: a scale for each channel of the keys and values, and what it loses."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from convert.case import Case
+from convert.network.architecture import Architecture, Attention
+from convert.quantize.observed import CacheHook, ObservedOps
+from convert.quantize.plan import CacheScales
+
+_HEADROOM = 1.25  # other inputs reach further than the samples do
+_RANDOM_TOKENS = 256
+_HEAD_SIZE_MULTIPLE = 8  # that the CPU's kernel takes
+
+Scales = dict[str, CacheScales]  # by the name of an attention's output layer
+
+
+def can_quantize_cache(architecture: Architecture) -> bool:
+    attentions = _cached(architecture)
+    is_grouped = any(x.heads != x.kv_heads for x in architecture.cross_attentions)
+    return not is_grouped and all(x.head_size % _HEAD_SIZE_MULTIPLE == 0 for x in attentions)
+
+
+def fit_cache(architecture: Architecture, cases: Sequence[Case]) -> tuple[Scales, float]:
+    """The scales, and the KL divergence per token that rounding by them causes on `cases`."""
+    peaks: dict[Attention, Tensor] = {}  # [keys or values, heads, head size]
+    rotated = {layer.self_attention for layer in architecture.decoder.layers}
+    rotated = rotated if architecture.decoder.rotary else set()
+
+    def measure(attention: Attention, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        reach = _at_any_angle(key) if attention in rotated else key.abs()
+        found = torch.stack([reach, value.abs()]).amax((1, 3))
+        peaks[attention] = torch.maximum(found, peaks.get(attention, found))
+        return key, value
+
+    _log_probs(architecture, [_random_case(architecture)], measure)
+    exact = _log_probs(architecture, cases, measure)
+    scales = {attention.output.name: _scales(found) for attention, found in peaks.items()}
+
+    def round_both(attention: Attention, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        own = scales[attention.output.name]
+        return _rounded(key, own.keys), _rounded(value, own.values)
+
+    ours = _log_probs(architecture, cases, round_both)
+    divergences = exact.exp().mul_(ours.neg_().add_(exact)).nansum(-1)
+    return scales, float(divergences.mean())
+
+
+def _scales(peaks: Tensor) -> CacheScales:
+    # A channel that the samples left quiet may be as loud as its neighbours on other text.
+    peaks = torch.maximum(peaks, peaks.median(-1, keepdim=True).values).clamp(min=1e-12)
+    return CacheScales(*(_HEADROOM * peaks / 127))
+
+
+def _at_any_angle(key: Tensor) -> Tensor:
+    """Rotary embeddings turn pairs of channels, so at some position each has the pair's length."""
+    return torch.hypot(*key.chunk(2, -1)).repeat(1, 1, 1, 2)
+
+
+def _rounded(x: Tensor, scales: Tensor) -> Tensor:
+    return (x / scales[:, None]).round_().clamp_(-128, 127).mul_(scales[:, None])
+
+
+def _random_case(architecture: Architecture) -> Case:
+    """Tokens from all over the vocabulary, which no sample of text has."""
+    rng, ids = random.Random(0), []
+    for stack in architecture.stacks:
+        count = min(_RANDOM_TOKENS, stack.max_positions or _RANDOM_TOKENS)
+        ids.append(rng.choices(range(stack.embedding.shape[0]), k=count))
+    return Case(ids[0] if architecture.encoder else [], ids[-1])
+
+
+def _cached(architecture: Architecture) -> list[Attention]:
+    own = [layer.self_attention for layer in architecture.decoder.layers]
+    return [*own, *architecture.cross_attentions]
+
+
+def _log_probs(architecture: Architecture, cases: Sequence[Case], hook: CacheHook) -> Tensor:
+    """[tokens, vocabulary], for all the cases' targets, with `hook` on what the decoder caches."""
+    cached = set(_cached(architecture))
+    ops = ObservedOps(cache=lambda x, *tensors: hook(x, *tensors) if x in cached else tensors)
+    logits = zip(ops.logits(architecture, cases), cases, strict=True)
+    return torch.cat([own[: len(case.target)].log_softmax(-1) for own, case in logits])
