@@ -24,13 +24,13 @@ def _configurations(row: Row, precision: str, threads: int) -> Iterator[tuple[st
     if row.decoder_only:
         yield "llamacpp", "", {"flash_attention": "off"}
         yield "llamacpp", "flash attention", {"flash_attention": "on"}
-    if row.clients > 1:  # the rest take one call at a time
+    if row.per_call > 1 or row.clients > 1:  # the rest are far slower here, and take minutes
         return
     if precision == "fp32":
         yield "eager", "", {}
     if row.decoder_only:
         yield "genai", "", {}
-    elif row.kind != "scoring" and not row.has_random_weights:
+    elif not row.has_random_weights:
         yield "openvino", "", {}
         if precision == "fp32":
             yield "optimum", "", {}

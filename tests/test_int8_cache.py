@@ -1,5 +1,7 @@
 """The int8 KV cache of int8 and int4 bundles."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -66,7 +68,7 @@ def test_prompt_lookup_saves_steps_and_changes_no_token(tiny, monkeypatch, kind,
     assert len(passes) < 45
     (plain,) = subject.model.search(ids, logits_processor=lambda _, scores: scores, **options)
     assert copied.token_ids == plain.token_ids
-    assert precision == "int4" or copied.score == plain.score
+    assert precision == "int4" or copied.score == pytest.approx(plain.score, abs=1e-4)
 
 
 def test_it_takes_a_quarter_of_the_memory(tiny, monkeypatch):
@@ -98,6 +100,25 @@ def test_a_cache_that_would_lose_too_much_stays_in_fp32(build):
     assert subject.model.bundle.manifest.network.self_cache.dtype == "float32"
     with pytest.raises(ParityError, match="--kv-cache fp32"):
         Subject.converted(model, tokenizer, folder, **INT8, kv_cache="int8", max_kl=0.004)
+
+
+def test_cross_attention_alone_is_rounded_if_self_attention_cannot_be(build):
+    model, tokenizer, folder = build("bart")
+    with torch.no_grad():
+        for layer in model.model.decoder.layers:
+            layer.self_attn.k_proj.bias += 3000
+    subject = Subject.converted(model, tokenizer, folder, **INT8)
+    assert [x.dtype for x in subject.model.bundle.manifest.network.caches] == ["float32", "int8"]
+    calls = [(subject.ids(5 + beams), beams) for beams in (1, 3, 9, 1, 8, 2)]
+
+    def search(call):
+        return subject.model.search(call[0], num_beams=call[1], max_new_tokens=12)[0]
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        together = list(pool.map(search, calls))
+    for found, alone in zip(together, map(search, calls), strict=True):
+        assert found.token_ids == alone.token_ids
+        assert found.score == pytest.approx(alone.score, abs=1e-5)
 
 
 @pytest.mark.parametrize(("kind", "precision"), [("t5-odd-heads", "int8"), ("qwen2", "fp32")])

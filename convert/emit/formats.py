@@ -38,10 +38,9 @@ def write_graphs(
         emitted = write_standard(architecture, folder, count)
     else:
         emitted = write_fast(architecture, plan, folder, count)
+        network.self_cache, network.cross_cache = cache_shapes(architecture, plan.cache_scales)
         if architecture.encoder is not None:
             network.encoder_stages = stage_count(architecture.encoder)
-        if plan.cache_scales:
-            network = network.with_cache_dtype("int8")
     return emitted, network
 
 

@@ -104,9 +104,8 @@ def with_int8_cache(
     """The plan with an int8 KV cache, unless that would lose too much."""
     if plan.precision not in _CACHE_AIMS or not can_quantize_cache(architecture):
         return plan
-    scales, loss = fit_cache(fold(architecture, plan)[0], cases)
-    is_worthwhile = is_required or loss <= _CACHE_AIMS[plan.precision]
-    return replace(plan, cache_scales=scales) if is_worthwhile else plan
+    most_loss = math.inf if is_required else _CACHE_AIMS[plan.precision]
+    return replace(plan, cache_scales=fit_cache(fold(architecture, plan)[0], cases, most_loss))
 
 
 def exact_plan(architecture: Architecture, case: Case) -> Plan:

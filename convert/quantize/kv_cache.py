@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,13 +20,16 @@ Scales = dict[str, CacheScales]  # by the name of an attention's output layer
 
 
 def can_quantize_cache(architecture: Architecture) -> bool:
-    attentions = _cached(architecture)
     is_grouped = any(x.heads != x.kv_heads for x in architecture.cross_attentions)
-    return not is_grouped and all(x.head_size % _HEAD_SIZE_MULTIPLE == 0 for x in attentions)
+    sizes = (x.head_size for x in _cached(architecture))
+    return not is_grouped and all(size % _HEAD_SIZE_MULTIPLE == 0 for size in sizes)
 
 
-def fit_cache(architecture: Architecture, cases: Sequence[Case]) -> tuple[Scales, float]:
-    """The scales, and the KL divergence per token that rounding by them causes on `cases`."""
+def fit_cache(architecture: Architecture, cases: Sequence[Case], most_loss: float) -> Scales:
+    """Scales for both KV caches, for cross-attention's alone, or for neither.
+
+    The choice is the first that adds at most `most_loss` to the KL divergence per token.
+    """
     peaks: dict[Attention, Tensor] = {}  # [keys or values, heads, head size]
     rotated = {layer.self_attention for layer in architecture.decoder.layers}
     rotated = rotated if architecture.decoder.rotary else set()
@@ -38,15 +42,20 @@ def fit_cache(architecture: Architecture, cases: Sequence[Case]) -> tuple[Scales
 
     _log_probs(architecture, [_random_case(architecture)], measure)
     exact = _log_probs(architecture, cases, measure)
-    scales = {attention.output.name: _scales(found) for attention, found in peaks.items()}
+    for chosen in filter(None, (_cached(architecture), architecture.cross_attentions)):
+        scales = {attention.output.name: _scales(peaks[attention]) for attention in chosen}
+        ours = _log_probs(architecture, cases, partial(_round_cache, scales))
+        if ours.neg_().add_(exact).mul_(exact.exp()).nansum(-1).mean() <= most_loss:
+            return scales
+    return {}
 
-    def round_both(attention: Attention, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        own = scales[attention.output.name]
-        return _rounded(key, own.keys), _rounded(value, own.values)
 
-    ours = _log_probs(architecture, cases, round_both)
-    divergences = exact.exp().mul_(ours.neg_().add_(exact)).nansum(-1)
-    return scales, float(divergences.mean())
+def _round_cache(
+    scales: Scales, attention: Attention, key: Tensor, value: Tensor
+) -> tuple[Tensor, Tensor]:
+    if (own := scales.get(attention.output.name)) is None:
+        return key, value
+    return _rounded(key, own.keys), _rounded(value, own.values)
 
 
 def _scales(peaks: Tensor) -> CacheScales:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from runtime.bundle.manifest import CacheShape
+from runtime.bundle.manifest import Network
 from runtime.core.step import BatchInvariance
 
 TOKENS_PER_PASS = 1024  # enough to keep the cores busy; more only takes memory
@@ -12,10 +12,11 @@ INT8_CACHE_NARROW = 8  # tokens in a row, up to which attention reads an int8 KV
 _COST_OF_A_PASS = 32  # in tokens of padding
 
 
-def batch_invariance(provider: str, precision: str, cache: CacheShape) -> BatchInvariance:
+def batch_invariance(provider: str, precision: str, network: Network) -> BatchInvariance:
     if (provider, precision) != ("cpu", "int8"):
         return BatchInvariance()
-    return BatchInvariance(INT8_CACHE_NARROW if cache.dtype == "int8" else 1)
+    widths = {INT8_CACHE_NARROW if cache.dtype == "int8" else 1 for cache in network.caches}
+    return BatchInvariance(tuple(sorted(widths)))
 
 
 def group_rows(

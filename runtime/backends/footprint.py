@@ -35,10 +35,11 @@ class Footprint:
         assert own is not None
         self._slot_bytes = own.token_bytes
         self._source_slot_bytes = cross.token_bytes if cross else 0
+        has_int8 = any(cache.dtype == "int8" for cache in network.caches)
         # Halves of this many tokens must still be wide passes.
-        self._least_chunk = 2 * (INT8_CACHE_NARROW + 1) if own.dtype == "int8" else _LEAST_CHUNK
-        # A wide pass converts one layer of an int8 cache to floats, and copies it on the way.
-        self._widened = 5 / own.layers if own.dtype == "int8" else 0
+        self._least_chunk = 2 * (INT8_CACHE_NARROW + 1) if has_int8 else _LEAST_CHUNK
+        # A wide pass copies one layer of an int8 cache, and converts that to floats.
+        self._widened = (1 + _FLOAT) / own.layers if has_int8 else 0
         self._encodes_whole = not network.encoder_stages
         # Two stages' hidden states, queries, keys and values, and two copies of the last two.
         self._encoder_bytes = 12 * cross.heads * cross.head_size * _FLOAT if cross else 0

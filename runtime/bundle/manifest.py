@@ -14,7 +14,6 @@ MANIFEST = "tercet.json"
 Format = Literal["onnx", "torchscript"]
 Layout = Literal["fast", "standard"]
 Precision = Literal["fp32", "fp16", "bf16", "int8", "int4"]
-CacheDtype = Literal["float32", "int8"]
 Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 
 
@@ -44,7 +43,7 @@ class CacheShape(msgspec.Struct):
     layers: Size
     heads: Size
     head_size: Size
-    dtype: CacheDtype = "float32"  # on the CPU; a GPU's is always float32
+    dtype: Literal["float32", "int8"] = "float32"  # on the CPU; a GPU's is always float32
 
     @property
     def token_bytes(self) -> int:
@@ -69,8 +68,14 @@ class Network(msgspec.Struct):
     def has_encoder(self) -> bool:
         return self.source_vocab_size is not None
 
-    def with_cache_dtype(self, dtype: CacheDtype) -> "Network":
-        own, cross = (x and replace(x, dtype=dtype) for x in (self.self_cache, self.cross_cache))
+    @property
+    def caches(self) -> list[CacheShape]:
+        return [cache for cache in (self.self_cache, self.cross_cache) if cache]
+
+    def with_float_caches(self) -> "Network":
+        own, cross = (
+            x and replace(x, dtype="float32") for x in (self.self_cache, self.cross_cache)
+        )
         return replace(self, self_cache=own, cross_cache=cross)
 
 

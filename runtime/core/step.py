@@ -1,5 +1,6 @@
 """The step interface: all that the scheduler knows of models, devices and ensembles."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
@@ -15,23 +16,23 @@ class BatchInvariance(NamedTuple):
     """What it takes for a request's tokens not to depend on the other requests.
 
     int8 matmuls round their inputs, which magnifies a change in the last bit until it can change a
-    token. Attention takes other kernels in a narrow pass than in a wide one, so each row of an int8
-    request must always be in the same kind of pass.
+    token. Attention chooses its kernels by a pass's width, which is the most new tokens in any row.
+    So a row of an int8 request shares a pass only with rows that would take the same kernels.
     """
 
-    narrow: int = 0  # the most new tokens in each row of a narrow pass; 0 if nothing is needed
+    widths: tuple[int, ...] = ()  # above each of these, attention takes other kernels
 
     @property
     def is_free(self) -> bool:
-        return not self.narrow
+        return not self.widths
 
     @property
     def least_wide(self) -> int:
         """No chunk of a prefill may be shorter, or it would take other kernels than the rest."""
-        return max(self.narrow, 1) + 1
+        return max(self.widths, default=1) + 1
 
     def may_share_a_pass(self, width: int, other: int) -> bool:
-        return (width <= self.narrow) == (other <= self.narrow)
+        return bisect_left(self.widths, width) == bisect_left(self.widths, other)
 
 
 class Batch(Protocol):

@@ -1,6 +1,8 @@
 """The fast layout's operators on the CPU."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,15 +92,32 @@ class CpuOps(FusedOps):
 
         if cached_head_size(attention) != attention.head_size:
             return masked()[0]
+        step = CachedAttention(query, key, value, [key, value], bias, replace(attention, scale=1))
+        return graph.either(source.goes_by_length, partial(self._by_length, step, source), masked)[
+            0
+        ]
 
-        def by_length() -> list[Value]:
-            """Cross-attention that costs by each row's own source length, not the longest."""
-            inputs = query, *[source.nothing] * 2, key, value, source.last_slots, source.slots
-            return [
-                graph.op("GroupQueryAttention", *inputs, causal=0, kv_num_heads=heads, **settings)
-            ]
-
-        return graph.either(source.goes_by_length, by_length, masked)[0]
+    def _by_length(
+        self,
+        step: CachedAttention,
+        source: Source,
+        scales: Sequence[Value | None] = (None, None),
+        outputs: int = 1,
+        **settings: Any,
+    ) -> list[Value]:
+        """Cross-attention that costs by each row's own source length, not the longest."""
+        inputs = [step.query, *[source.nothing] * 2, *step.past, source.last_slots, source.slots]
+        return self.graph.ops(
+            "GroupQueryAttention",
+            [*inputs, *[None] * 5, *scales],
+            outputs,
+            domain=MICROSOFT,
+            causal=0,
+            num_heads=step.attention.heads,
+            kv_num_heads=step.attention.kv_heads,
+            scale=float(step.attention.scale),
+            **settings,
+        )
 
     def _attend_within(
         self, query: Value, key: Value, value: Value, bias: Value, attention: Attention

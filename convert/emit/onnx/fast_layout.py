@@ -1,6 +1,6 @@
 """The three graphs of the fast layout. Each layer's weights belong to one of them only."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -76,14 +76,20 @@ def write_fast(
     return Emitted(files, weights.embeddings(table_key(table, plan.of_table(table))))
 
 
-def cache_shapes(architecture: Architecture) -> tuple[CacheShape, CacheShape | None]:
+def cache_shapes(
+    architecture: Architecture, in_int8: Container[str] = ()
+) -> tuple[CacheShape, CacheShape | None]:
     """Of the KV cache of self-attention, and of cross-attention if there is any."""
     layers = architecture.decoder.layers
     own, cross = layers[0].self_attention, layers[0].cross_attention
-    return (
-        CacheShape(layers=len(layers), heads=own.kv_heads, head_size=cached_head_size(own)),
-        CacheShape(len(layers), cross.kv_heads, cross.head_size) if cross else None,
-    )
+
+    def shape(attention: Attention, head_size: int) -> CacheShape:
+        is_int8 = attention.output.name in in_int8
+        return CacheShape(
+            len(layers), attention.kv_heads, head_size, "int8" if is_int8 else "float32"
+        )
+
+    return shape(own, cached_head_size(own)), cross and shape(cross, cross.head_size)
 
 
 def _encoder(ops: FusedOps, architecture: Architecture) -> None:
@@ -96,7 +102,7 @@ def _encoder(ops: FusedOps, architecture: Architecture) -> None:
 
 
 def _decoder_init(ops: FusedOps, architecture: Architecture) -> None:
-    graph, shape = ops.graph, cache_shapes(architecture)[1]
+    graph, shape = ops.graph, cache_shapes(architecture, ops.cache_scales)[1]
     assert shape is not None
     width = architecture.cross_attentions[0].key.weight.shape[1]
     encoded = graph.input("encoder_hidden_states", np.float32, ["batch", "source", width])
@@ -106,7 +112,7 @@ def _decoder_init(ops: FusedOps, architecture: Architecture) -> None:
 
 def _step(ops: FusedOps, architecture: Architecture) -> None:
     graph = ops.graph
-    own, cross = cache_shapes(architecture)
+    own, cross = cache_shapes(architecture, ops.cache_scales)
     ids = graph.input("input_ids", np.int64, ["batch", "tokens"])
     positions = graph.input("position_ids", np.int64, ["batch", "tokens"])
     append = Append(
@@ -151,14 +157,16 @@ def _step(ops: FusedOps, architecture: Architecture) -> None:
 
 def _cache_inputs(ops: FusedOps, prefix: str, shape: CacheShape, slots: str) -> list[Value]:
     names = cache_names(prefix, shape.layers)
-    return [ops.graph.input(name, ops.cache_dtype, _axes(shape, slots)) for name in names]
+    return [
+        ops.graph.input(name, np.dtype(shape.dtype).type, _axes(shape, slots)) for name in names
+    ]
 
 
 def _cache_outputs(
     ops: FusedOps, prefix: str, shape: CacheShape, slots: str, tensors: list[Value]
 ) -> None:
     for name, cached in zip(cache_names(prefix, shape.layers), tensors, strict=True):
-        ops.graph.output(name, cached, ops.cache_dtype, _axes(shape, slots))
+        ops.graph.output(name, cached, np.dtype(shape.dtype).type, _axes(shape, slots))
 
 
 def _axes(shape: CacheShape, slots: str) -> list[int | str]:

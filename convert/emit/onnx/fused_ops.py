@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
 
-import numpy as np
 from onnx_ir import Value
 from torch import Tensor
 
@@ -62,7 +61,6 @@ class FusedOps(OnnxOps, ABC):
 
     has_fp16: bool
     is_on_host: bool
-    cache_dtype: type = np.float32
     is_step = False  # whether this is decoder-with-past, which mostly takes a few tokens
     append: Append  # only there
 
@@ -70,6 +68,7 @@ class FusedOps(OnnxOps, ABC):
         super().__init__(graph, storage.tables)
         self.storage = storage
         self.plan = storage.plan
+        self.cache_scales = self.plan.cache_scales if self.is_on_host else {}
         self.by_row: dict[Value, ByRow] = {}  # matmuls whose row scaling an Add may take over
         self.rewritten_cross: list[Value] = []  # if cross-attention writes to its KV cache
         self._rms_norms: dict[Value, tuple[Value, Norm]] = {}  # each one's input and weights

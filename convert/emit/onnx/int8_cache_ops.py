@@ -1,6 +1,7 @@
 """The CPU's attention over an int8 KV cache."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,6 @@ from onnx_ir import Value
 
 from convert.emit.onnx.cpu_ops import CpuOps, Source
 from convert.emit.onnx.fused_ops import Append, CachedAttention, FusedOps
-from convert.emit.onnx.graph import MICROSOFT
 from convert.network.architecture import Attention
 from runtime.backends.batching import INT8_CACHE_NARROW
 
@@ -27,8 +27,6 @@ class Int8CacheOps(CpuOps):
 
     So a pass that is wider than `INT8_CACHE_NARROW` converts them, and attends in fp32.
     """
-
-    cache_dtype = np.int8
 
     def begin_step(self, append: Append) -> None:
         super().begin_step(append)
@@ -63,6 +61,9 @@ class Int8CacheOps(CpuOps):
         return mixed
 
     def _append_and_attend(self, step: CachedAttention) -> list[Value]:
+        if step.attention.output.name not in self.cache_scales:
+            return super()._append_and_attend(step)
+
         def wide() -> list[Value]:
             op, literal = self.graph.op, self.graph.literal
             new = self.to_cache(step.attention, step.key, step.value)
@@ -88,16 +89,12 @@ class Int8CacheOps(CpuOps):
             missing = op("Sub", literal([0, width]), self.concat([literal([0]), tokens], 0))
             query = op("Pad", query, missing, None, literal([1]))
             query = self.reshape(self.heads_first(query, heads), [0, 1, -1])
-        inputs = [query, *[source.nothing] * 2, *step.past, source.last_slots, source.slots]
-        mixed, *present = self.graph.ops(
-            "GroupQueryAttention",
-            [*inputs, *[None] * 5, *self._by_head(attention)],
+        posing = replace(attention, heads=heads * width)
+        mixed, *present = self._by_length(
+            step._replace(query=query, attention=posing),
+            source,
+            self._by_head(attention),
             3,
-            domain=MICROSOFT,
-            causal=0,
-            num_heads=heads * width,
-            kv_num_heads=heads,
-            scale=float(attention.scale),
             **_QUANTIZED,
         )
         if width > 1:
@@ -124,5 +121,5 @@ class Int8CacheOps(CpuOps):
                 f"{name}.cache_scales.{part}.{len(shape)}d.x{repeats}",
                 scales.repeat_interleave(repeats, 0).reshape(shape).clone,
             )
-            for part, scales in self.plan.cache_scales[name]._asdict().items()
+            for part, scales in self.cache_scales[name]._asdict().items()
         ]

@@ -23,9 +23,7 @@ class Ranking(NamedTuple):
     top_logits: Value
     log_sum_exp: Value
     logits: Value
-    logit_offsets: Value | None = (
-        None  # if the host has yet to add these, and put the top logits in
-    )
+    logit_offsets: Value | None = None  # if the host finishes `logits`; see `CentredTable`
 
 
 class QuantizedLogits(NamedTuple):
@@ -60,34 +58,47 @@ def quantized_logits(ops: FusedOps, head: Linear, hidden: Value) -> QuantizedLog
 def rank_head(
     ops: FusedOps, head: Linear, hidden: Value, quantized: QuantizedLogits | None
 ) -> Ranking:
-    graph, vocab_size = ops.graph, head.weight.shape[0]
-    op, count = graph.op, min(CANDIDATES, vocab_size)
-    if quantized is None:
-        (logits,) = ops.linears(hidden, [head])
-        return ranking(graph, logits, *top_tokens(ops, logits, count, vocab_size))
+    if quantized is not None:
+        return _rank_quantized(ops, head, hidden, quantized)
+    (logits,), vocab_size = ops.linears(hidden, [head]), head.weight.shape[0]
+    best = top_tokens(ops, logits, min(CANDIDATES, vocab_size), vocab_size)
+    return ranking(ops.graph, logits, *best)
+
+
+def _rank_quantized(
+    ops: FusedOps, head: Linear, hidden: Value, quantized: QuantizedLogits
+) -> Ranking:
+    """Each pass over the vocabulary is bound by memory, so all else is done on the candidates."""
+    graph, op, vocab_size = ops.graph, ops.graph.op, head.weight.shape[0]
+    count, precise = min(CANDIDATES, vocab_size), min(SHORTLIST, vocab_size)
     centred_logits = quantized.scaled(ops, quantized.estimates)
     rough, ids = top_tokens(ops, centred_logits, count, vocab_size)
     offsets = quantized.term or ops.multiply(_first(graph, rough), 0.0)
     # Rounding in the LM head changes the most tokens, so its best few are computed again in float.
-    precise = min(count, SHORTLIST)
     best = op("Gather", ids, graph.literal(range(precise)), axis=1)
     others = op("Gather", rough, graph.literal(range(precise, count)), axis=1)
     values = ops.concat([logits_of_tokens(ops, head, hidden, best), ops.add(others, offsets)], 1)
 
-    # The tokens outside the candidates count in the log-sum-exp as one more logit.
-    shares = op("GatherElements", op("Softmax", centred_logits), ids, axis=1)
-    covered = _first(graph, op("CumSum", shares, graph.literal(1), reverse=1))
-    whole, least = (graph.literal(share, np.float32) for share in (1, _LEAST_SHARE))
-    outside = op("Max", op("Sub", whole, covered), least)
-    below_best = op("Log", op("Div", outside, _first(graph, shares)))
-    terms = ops.concat([values, ops.add(ops.add(_first(graph, rough), offsets), below_best)], 1)
+    # All the other tokens count in the log-sum-exp as one more logit.
+    rest = ops.add(ops.add(_first(graph, rough), offsets), _log_rest(graph, centred_logits, ids))
+    terms = ops.concat([values, rest], 1)
     log_sum_exp = _log_sum_exp(graph, terms, top_candidates(graph, terms, graph.literal([1]))[1])
 
     values, ids = in_order(graph, values, ids, count)
-    if not ops.is_on_host:
-        logits = op("ScatterElements", ops.add(centred_logits, offsets), ids, values, axis=1)
-        return Ranking(ids, values, log_sum_exp, logits)
-    return Ranking(ids, values, log_sum_exp, centred_logits, offsets)
+    if ops.is_on_host:
+        return Ranking(ids, values, log_sum_exp, centred_logits, offsets)
+    logits = op("ScatterElements", ops.add(centred_logits, offsets), ids, values, axis=1)
+    return Ranking(ids, values, log_sum_exp, logits)
+
+
+def _log_rest(graph: Graph, logits: Value, ids: Value) -> Value:
+    """The log of the probability outside `ids`, over that of the first of them."""
+    op = graph.op
+    shares = op("GatherElements", op("Softmax", logits), ids, axis=1)
+    # Unlike a matmul, this sums in the same order for any number of rows.
+    inside = _first(graph, op("CumSum", shares, graph.literal(1), reverse=1))
+    whole, least = (graph.literal(share, np.float32) for share in (1, _LEAST_SHARE))
+    return op("Log", op("Div", op("Max", op("Sub", whole, inside), least), _first(graph, shares)))
 
 
 def logits_of_tokens(ops: FusedOps, head: Linear, hidden: Value, ids: Value) -> Value:

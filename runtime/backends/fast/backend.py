@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from runtime.backends.batching import batch_invariance
+from runtime.backends.batching import TOKENS_PER_PASS, batch_invariance
 from runtime.backends.device import Device, Optimize
 from runtime.backends.fast.batch import FastBatch
 from runtime.backends.fast.capacity import Capacity
@@ -28,6 +28,7 @@ class FastBackend(ABC):
     replicas = 1
     prefers_fixed_shapes: bool  # caches that stay put are worth more than caches that fit
     free_padding: float
+    prompt_chunk = TOKENS_PER_PASS  # the most tokens in a pass of one row
 
     def __init__(
         self,
@@ -39,15 +40,13 @@ class FastBackend(ABC):
     ) -> None:
         network = bundle.manifest.network
         if device.provider == "cuda":
-            network = network.with_cache_dtype("float32")
+            network = network.with_float_caches()
         self.network = network
         if network.self_cache is None or network.has_encoder != (network.cross_cache is not None):
             raise BundleError(f"The manifest of {bundle.folder} lacks the KV caches' shapes.")
         self.device = device.name
         self.vocab_size = network.vocab_size
-        self.invariance = batch_invariance(
-            device.provider, bundle.manifest.precision, network.self_cache
-        )
+        self.invariance = batch_invariance(device.provider, bundle.manifest.precision, network)
         self.memory = memory
         self.budget = budget
         self.prefix_cache = prefix_cache
@@ -64,7 +63,14 @@ class FastBackend(ABC):
         rows = Rows(self.network, self.memory, self._capacity(share), *self._runners())
         prefix_cache = None if share is None else self.prefix_cache
         prefill = Prefill(rows, self.encoder, prefix_cache, self.invariance, self.free_padding)
-        return FastBatch(rows, prefill, self.invariance, self.free_padding, self._shrink_arenas)
+        return FastBatch(
+            rows,
+            prefill,
+            self.invariance,
+            self.free_padding,
+            self.prompt_chunk,
+            self._shrink_arenas,
+        )
 
     def check_fits(self, request: Request, share: float = 1, worst_case: bool = False) -> None:
         self._capacity(share).check_fits(request, worst_case)

@@ -19,6 +19,7 @@ from runtime.core.optimizations import Optimizations
 class CpuBackend(FastBackend):
     prefers_fixed_shapes = False
     free_padding = 0  # it costs as much as any token
+    prompt_chunk = 256  # a pass also computes the half of its attention that the causal mask hides
 
     def __init__(
         self, bundle: Bundle, threads: int, budget: MemoryBudget, optimizations: Optimizations
@@ -31,10 +32,9 @@ class CpuBackend(FastBackend):
         self.replicas = threads
         self.has_draft_model = "draft" in manifest.graphs["cpu"]
         # An int8 token must get the same bits with proposals behind it as alone.
-        is_invariant = self.invariance.narrow >= MAX_LOOKUP_MATCH
-        self.gains_from_lookup = (
-            self.has_draft_model or manifest.precision == "int4" or is_invariant
-        )
+        is_safe = self.invariance.may_share_a_pass(1, MAX_LOOKUP_MATCH)
+        is_quantized = manifest.precision in ("int8", "int4")
+        self.gains_from_lookup = self.has_draft_model or (is_quantized and is_safe)
         self._cpu = cpu  # which owns the shared weights
         self._optimizations = optimizations
         self._decoders = [
