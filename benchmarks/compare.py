@@ -5,7 +5,8 @@ import json
 import statistics
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -48,17 +49,8 @@ def race(
     expected: list[Output] | None,
 ) -> tuple[list[Result], list[Output]]:
     """Time the entries in turn. `expected` is eager mode's output, if it is known already."""
-    workers, results, outputs = {}, {}, {}
-    for label, setup in entries:
-        try:
-            worker = Worker(setup)
-            worker.run(work.warm_up())
-        except (RuntimeError, OSError, subprocess.CalledProcessError):
-            if setup.engine in _OURS:
-                raise
-            print(f"{label} does not run this row; see {LOG}", file=sys.stderr)
-            continue
-        workers[label], results[label] = worker, Result(label, setup.engine)
+    workers, outputs = _ready_workers(entries, work), {}
+    results = {label: Result(label, setup.engine) for label, setup in entries if label in workers}
     for index in range(rounds):
         for label, worker in workers.items():
             seconds, outputs[label] = worker.run(work)
@@ -75,6 +67,31 @@ def race(
         if work.kind != "scoring":
             result.chrf = sacrebleu.corpus_chrf(outputs[label], [expected]).score
     return list(results.values()), expected
+
+
+def _ready_workers(entries: Sequence[tuple[str, Setup]], work: Work) -> dict[str, Worker]:
+    """They load side by side, and then warm up in turn."""
+    workers: dict[str, Worker] = {}
+    for label, setup in entries:
+        with _leaving_out_a_failed_peer(label, setup, workers):
+            workers[label] = Worker(setup)
+    for label, setup in [entry for entry in entries if entry[0] in workers]:
+        with _leaving_out_a_failed_peer(label, setup, workers):
+            workers[label].run(work.warm_up())
+    return workers
+
+
+@contextmanager
+def _leaving_out_a_failed_peer(
+    label: str, setup: Setup, workers: dict[str, Worker]
+) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, OSError, subprocess.CalledProcessError):
+        if setup.engine in _OURS:
+            raise
+        workers.pop(label, None)
+        print(f"{label} does not run this row; see {LOG}", file=sys.stderr)
 
 
 def _agree(output: Output, expected: Output) -> bool:
@@ -150,12 +167,12 @@ def main() -> None:
                     "results": [*map(asdict, results)],
                 }
             )
+            if arguments.json:
+                arguments.json.write_text(json.dumps(figures, indent=1), encoding="utf-8")
             if precision == "fp32":
                 drifted += [
                     row.name for x in results if x.engine == "tercet" and x.identical < len(inputs)
                 ]
-    if arguments.json:
-        arguments.json.write_text(json.dumps(figures, indent=1), encoding="utf-8")
     if arguments.chart:
         draw(figures, arguments.chart)
     if drifted:

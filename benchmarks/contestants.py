@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from benchmarks.engines.engine import Options, Setup
+from benchmarks.engines.engine import BULK_BATCH, Options, Setup
 from benchmarks.rows import Row
 
-_BULK_BATCHES = (16, 32, 64)
+_LARGEST_BATCH = 64
 
 
 def contestants(row: Row, precision: str, threads: int) -> Iterator[tuple[str, Setup]]:
@@ -19,12 +19,13 @@ def _configurations(row: Row, precision: str, threads: int) -> Iterator[tuple[st
     if row.name == "t5-small" and precision == "fp32":
         yield "tercet", "standard layout", {"layout": "standard"}
         yield "tercet", "TorchScript", {"format": "torchscript"}
+    if row.decoder_only:
+        yield "llamacpp", "", {}
+    if row.clients > 1 or row.kind == "chat":  # no other peer batches calls or keeps prefixes
+        return
     if precision != "int4":
         yield from (("ctranslate2", *x) for x in _ctranslate2(row, precision, threads))
-    if row.decoder_only:
-        yield "llamacpp", "", {"flash_attention": "off"}
-        yield "llamacpp", "flash attention", {"flash_attention": "on"}
-    if row.per_call > 1 or row.clients > 1:  # the rest are far slower here, and take minutes
+    if row.per_call > 1:  # the rest are far slower in batches, and take minutes
         return
     if precision == "fp32":
         yield "eager", "", {}
@@ -38,14 +39,14 @@ def _configurations(row: Row, precision: str, threads: int) -> Iterator[tuple[st
 
 def _ctranslate2(row: Row, precision: str, threads: int) -> Iterator[tuple[str, Options]]:
     """Single-threaded workers take batches side by side, if there is a batch for each."""
-    workers = {"workers": threads, "threads": 1}
-    if row.clients > 1:
-        yield f"{threads} workers", workers
-        return
     share = row.per_call // threads
-    for batch in [size for size in _BULK_BATCHES if size <= share] or [share] * bool(share):
-        yield f"{threads} workers, batch {batch}", workers | {"batch": batch}
-    if share < min(_BULK_BATCHES):
+    largest = min(share, _LARGEST_BATCH // (2 if row.options.get("num_beams") else 1))
+    for batch in (largest // 2, largest) if largest >= BULK_BATCH else [largest] * bool(largest):
+        yield (
+            f"{threads} workers, batch {batch}",
+            {"workers": threads, "threads": 1, "batch": batch},
+        )
+    if largest < BULK_BATCH:
         yield "", {}
     if not share and precision == "int8":
         yield "1 thread", {"threads": 1}

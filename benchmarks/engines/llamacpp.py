@@ -36,7 +36,7 @@ class LlamaCpp(Engine):
             "--threads": setup.threads,
             "--parallel": _SLOTS,
             "--ctx-size": _SLOTS * _SLOT_TOKENS,
-            "--flash-attn": setup.settings["flash_attention"],
+            "--flash-attn": "on",
             "--cache-ram": 0,  # or erased slots would come back from there
             "--slot-save-path": self._slots.name,
             "--host": _HOST,

@@ -89,7 +89,7 @@ def cache_shapes(
             len(layers), attention.kv_heads, head_size, "int8" if is_int8 else "float32"
         )
 
-    return shape(own, cached_head_size(own)), cross and shape(cross, cross.head_size)
+    return shape(own, cached_head_size(own)), shape(cross, cross.head_size) if cross else None
 
 
 def _encoder(ops: FusedOps, architecture: Architecture) -> None:

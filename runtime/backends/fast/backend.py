@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from runtime.backends.batching import TOKENS_PER_PASS, batch_invariance
+from runtime.backends.batching import batch_invariance
 from runtime.backends.device import Device, Optimize
 from runtime.backends.fast.batch import FastBatch
 from runtime.backends.fast.capacity import Capacity
@@ -28,7 +28,6 @@ class FastBackend(ABC):
     replicas = 1
     prefers_fixed_shapes: bool  # caches that stay put are worth more than caches that fit
     free_padding: float
-    prompt_chunk = TOKENS_PER_PASS  # the most tokens in a pass of one row
 
     def __init__(
         self,

@@ -25,14 +25,12 @@ class FastBatch:
         prefill: Prefill,
         invariance: BatchInvariance,
         free_padding: float,
-        prompt_chunk: int,
         shrink_arenas: Callable[[], None],
     ) -> None:
         self._rows = rows
         self._prefill = prefill
         self._invariance = invariance
         self._free_padding = free_padding
-        self._prompt_chunk = prompt_chunk
         self._shrink_arenas = shrink_arenas
         self._drafted: set[Row] = set()
 
@@ -147,16 +145,16 @@ class FastBatch:
         return capacity.workspace.tokens_per_pass(max(capacity.size[1:]))
 
     def _compute(self, runner: Runner, asks: Asks) -> dict[Request, list[Scores]]:
-        groups, most = self._plan(asks), min(self._tokens_per_pass(), self._prompt_chunk)
+        groups, most = self._plan(asks), self._tokens_per_pass()
         by_request = self._rows.by_request
         if unencoded := [by_request[x] for x in asks if not by_request[x].is_encoded]:
             self._prefill.encode(unencoded)
         scores: dict[Node, Scores] = {}
         for group, missing in groups:
-            if len(group) > 1 or len(missing[0]) <= most:
+            if len(missing[0]) <= most:
                 scores.update(self._forward(runner, group, missing, asks, is_chunk=False))
                 continue
-            for chunk in chunks(len(missing[0]), most):
+            for chunk in chunks(len(missing[0]), most):  # such a row is alone in its group
                 nodes = [missing[0][chunk]]
                 scores.update(self._forward(runner, group, nodes, asks, is_chunk=True))
         answers = {request: [scores[node] for node in nodes] for request, nodes in asks.items()}

@@ -19,7 +19,6 @@ from runtime.core.optimizations import Optimizations
 class CpuBackend(FastBackend):
     prefers_fixed_shapes = False
     free_padding = 0  # it costs as much as any token
-    prompt_chunk = 256  # a pass also computes the half of its attention that the causal mask hides
 
     def __init__(
         self, bundle: Bundle, threads: int, budget: MemoryBudget, optimizations: Optimizations
