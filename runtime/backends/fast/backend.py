@@ -62,14 +62,7 @@ class FastBackend(ABC):
         rows = Rows(self.network, self.memory, self._capacity(share), *self._runners())
         prefix_cache = None if share is None else self.prefix_cache
         prefill = Prefill(rows, self.encoder, prefix_cache, self.invariance, self.free_padding)
-        return FastBatch(
-            rows,
-            prefill,
-            self.invariance,
-            self.free_padding,
-            self.prompt_chunk,
-            self._shrink_arenas,
-        )
+        return FastBatch(rows, prefill, self.invariance, self.free_padding, self._shrink_arenas)
 
     def check_fits(self, request: Request, share: float = 1, worst_case: bool = False) -> None:
         self._capacity(share).check_fits(request, worst_case)
