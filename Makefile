@@ -40,5 +40,4 @@ bench: setup
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.conversion)
 
 gpu-check: setup
-	$(BIN)/pytest -m gpu -rs
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

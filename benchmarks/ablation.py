@@ -31,7 +31,7 @@ def switches_for(row: Row, precision: str) -> list[str]:
         "prefix_cache": row.kind == "chat",
         _INT8_CACHE: not is_exact,
     }
-    return [name for name in SWITCHES if applies[name]]
+    return [name for name in SWITCHES if applies.get(name)]
 
 
 def without(setup: Setup, switch: str) -> Setup:

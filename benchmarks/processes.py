@@ -11,7 +11,7 @@ import tomllib
 import zipfile
 from dataclasses import asdict, replace
 from functools import partial
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +26,19 @@ ROOT = Path(__file__).parent.parent
 MODELS = ROOT / "models/bench"
 LOG = MODELS / "engines.log"
 
-_ENVIRONMENT = os.environ | {"CI": "true", "ORT_DISABLE_TELEMETRY": "1"}  # no peer's telemetry
+
+def _environment() -> dict[str, str]:
+    return os.environ | {"CI": "true", "ORT_DISABLE_TELEMETRY": "1"}  # no peer's telemetry
+
+
+def is_installed(engine: str) -> bool:
+    """Only CTranslate2 can share Tercet's environment."""
+    return engine == "ctranslate2" and util.find_spec(engine) is not None
 
 
 def python_for(engine: str) -> Path:
     """A peer's interpreter, installed on first use from its dependency group."""
-    if engine in ("tercet", "commit", "eager"):
+    if engine in ("tercet", "commit", "eager") or is_installed(engine):
         return Path(sys.executable)
     folder = ROOT / ".peers" / engine
     python = folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
@@ -66,9 +73,10 @@ def checkpoint(model: str) -> str:
     """A model with random weights is made on first use."""
     if not model.startswith(RANDOM):
         return model
-    from benchmarks.random_models import save_random
+    from benchmarks.random_models import DEPLOYED, save_random
 
-    return str(save_random(model.removeprefix(RANDOM), MODELS / "random" / model))
+    size = model.removeprefix(RANDOM)
+    return str(save_random(size, MODELS / "random" / model, real_tokenizer=size in DEPLOYED))
 
 
 def converted(setup: Setup) -> Setup:
@@ -89,7 +97,7 @@ def converted(setup: Setup) -> Setup:
         shutil.rmtree(folder, ignore_errors=True)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with LOG.open("ab") as log:
-            run = partial(subprocess.run, check=True, env=_ENVIRONMENT, stdout=log, stderr=log)
+            run = partial(subprocess.run, check=True, env=_environment(), stdout=log, stderr=log)
             python = str(python_for(setup.engine))
             for command in engine_class(setup.engine).conversion(setup, python):
                 run(command, cwd=setup.code or ROOT)
@@ -112,7 +120,7 @@ class Worker:
                     "benchmarks.worker",
                     json.dumps(asdict(converted(setup))),
                 ],
-                env=_ENVIRONMENT,
+                env=_environment(),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -152,7 +160,7 @@ def measured(command: list[str]) -> tuple[float, float]:
     """Run a command. Returns its seconds, and its peak resident memory in MB."""
     start, peak = time.perf_counter(), 0.0
     with LOG.open("ab") as log:
-        process = subprocess.Popen(command, cwd=ROOT, env=_ENVIRONMENT, stdout=log, stderr=log)
+        process = subprocess.Popen(command, cwd=ROOT, env=_environment(), stdout=log, stderr=log)
         while process.poll() is None:
             peak = max(peak, peak_megabytes(process.pid))
             time.sleep(0.01)

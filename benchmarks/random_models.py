@@ -36,7 +36,7 @@ def _translator(width: int, layers: int, vocab_size: int) -> dict[str, Any]:
     return stacks | {"d_model": width, "vocab_size": vocab_size, "scale_embedding": True}
 
 
-# These get a real tokenizer, which the peers' converters need. Their last token is for padding.
+# With a real tokenizer, their last token is for padding.
 DEPLOYED: dict[str, dict[str, Any]] = {
     "marian": _translator(512, 6, 58_101)
     | {"model_type": "marian", "activation_function": "swish", "decoder_start_token_id": 58_100},
@@ -54,15 +54,16 @@ DEPLOYED: dict[str, dict[str, Any]] = {
 }
 
 
-def save_random(size: str, folder: Path) -> Path:
+def save_random(size: str, folder: Path, real_tokenizer: bool = False) -> Path:
+    """Only a real tokenizer, which llama.cpp's converter needs, has to be downloaded."""
     if (folder / "generation_config.json").exists():
         return folder
-    if size in DEPLOYED:
+    if real_tokenizer:
         settings = _save_widened_tokenizer(DEPLOYED[size]["vocab_size"], folder) | DEPLOYED[size]
     else:
-        settings = SIZES[size] | {"pad_token_id": 0, "eos_token_id": 1}
+        settings = (SIZES | DEPLOYED)[size] | {"pad_token_id": 0, "eos_token_id": 1}
     config = transformers.AutoConfig.for_model(**settings)
-    if size not in DEPLOYED:
+    if not real_tokenizer:
         save_tokenizer(config.vocab_size, folder)
     torch.manual_seed(0)
     kind = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"

@@ -13,7 +13,9 @@ import pytest
 import runtime
 from convert.pipeline import convert
 from runtime.backends.fast.cuda import driver as cuda
+from runtime.backends.fast.cuda import memory
 from runtime.backends.fast.cuda import runner as capture
+from runtime.backends.fast.memory import BlockShape
 from runtime.core.errors import CudaUnavailableError
 from tests.support import eager, mock_driver, models
 from tests.support.emulated_gpu import EmulatedGpu, load_on
@@ -84,6 +86,17 @@ def test_caches_that_grow_refill_and_compact_on_the_device(emulated, kind):
     assert model.score(inputs[5], target) == pytest.approx(
         eager.log_probs(subject.eager, inputs[5], target), abs=5e-4
     )
+
+
+def test_a_cache_too_large_for_one_kernel_is_zeroed_and_moved_in_parts(emulated, monkeypatch):
+    monkeypatch.setattr(memory, "MOST_ZEROED", 3000)
+    monkeypatch.setattr(memory, "MOST_MOVED", 100)
+    subject, model, _ = emulated("t5-v1.1")
+    on_device = model.scheduler.backend.memory
+    block = on_device.zeros(BlockShape(4, 3, 2, 37, 8), np.dtype(np.float32))
+    assert not on_device.read(block).any()
+    inputs = [subject.ids(9), subject.ids(30)]
+    subject.assert_matches(inputs, model, num_beams=5, min_new_tokens=40, max_new_tokens=40)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8", "int4"])
@@ -289,6 +302,7 @@ def test_the_real_wheel_with_no_libraries_or_with_dead_kernels_is_refused(
     assert "cpu" in run.stdout.splitlines()
     assert named in run.stdout
     assert "Using the CPU" in run.stderr
+    assert "[W:onnxruntime" not in run.stderr
 
 
 @needs_gpu_wheel

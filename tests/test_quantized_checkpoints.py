@@ -27,8 +27,8 @@ REAL = Path(__file__).parent / "data/quantized"
 SIZES = {"hidden_size": 96, "intermediate_size": 160, "vocab_size": 400}
 
 
-def bundle_logits(bundle, ids):
-    with runtime.load(bundle, "cpu") as model:
+def bundle_logits(bundle, ids, device="cpu"):
+    with runtime.load(bundle, device) as model:
         batch, request = model.scheduler.backend.open(), request_for(Case([], ids))
         batch.admit([request])
         return np.stack(

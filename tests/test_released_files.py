@@ -28,18 +28,22 @@ def test_every_earlier_format_and_every_layout_and_precision_is_kept():
     }
 
 
+def assert_recorded_answers(model, name):
+    tolerance = 1e-3 if model.bundle.manifest.precision == "fp32" else 0.2
+    for call in RECORDED[name]:
+        options = call["options"]
+        if model.bundle.manifest.format_version == 1:  # the changelog's upgrade step
+            options = options | {"skip_special_tokens": True}
+        (best,) = model.search(call["input"], **options)
+        assert (best.token_ids, best.text) == (call["token_ids"], call["text"])
+        assert best.score == pytest.approx(call["score"], abs=tolerance)
+        assert model.generate(call["input"], **options) == call["text"]
+
+
 @pytest.mark.parametrize("name", RECORDED)
 def test_a_released_bundle_gives_its_recorded_answers(name):
     with runtime.load(BUNDLES / name, "cpu") as model:
-        tolerance = 1e-3 if model.bundle.manifest.precision == "fp32" else 0.2
-        for call in RECORDED[name]:
-            options = call["options"]
-            if model.bundle.manifest.format_version == 1:  # the changelog's upgrade step
-                options = options | {"skip_special_tokens": True}
-            (best,) = model.search(call["input"], **options)
-            assert (best.token_ids, best.text) == (call["token_ids"], call["text"])
-            assert best.score == pytest.approx(call["score"], abs=tolerance)
-            assert model.generate(call["input"], **options) == call["text"]
+        assert_recorded_answers(model, name)
 
 
 @pytest.mark.parametrize("ending", ["txt", "csv", "jsonl"])

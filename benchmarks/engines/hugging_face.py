@@ -7,8 +7,12 @@ from benchmarks.engines.engine import BULK_BATCH, Command, Engine, Options, Setu
 
 T = TypeVar("T")
 
+_COMPILED_LENGTH = 32  # inputs are padded to a multiple of it, since each shape compiles anew
+
 
 class _Transformers(Engine):
+    _pad_to: int | None = None
+
     def __init__(self, setup: Setup, model: Any, torch_threads: int) -> None:
         import torch
         import transformers
@@ -48,7 +52,10 @@ class _Transformers(Engine):
         return _in_sorted_batches(targets, of_batch)
 
     def _padded(self, texts: list[str], indices: list[int]) -> Any:
-        batch = self._tokenizer([texts[at] for at in indices], return_tensors="pt", padding=True)
+        chosen = [texts[at] for at in indices]
+        batch = self._tokenizer(
+            chosen, return_tensors="pt", padding=True, pad_to_multiple_of=self._pad_to
+        )
         return batch.to(self.setup.device)
 
 
@@ -60,6 +67,9 @@ class Eager(_Transformers):
         loader = getattr(transformers, f"AutoModelFor{_kind(setup)}")
         model = loader.from_pretrained(setup.model, dtype=dtype, use_kernels=False)
         super().__init__(setup, model.to(setup.device), setup.threads)
+        if setup.settings.get("compile"):  # on a GPU, this makes `generate` compile its steps
+            model.generation_config.cache_implementation = "static"
+            self._pad_to = _COMPILED_LENGTH
 
 
 class Optimum(_Transformers):

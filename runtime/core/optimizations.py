@@ -13,6 +13,7 @@ class Optimizations:
     gapless_attention: bool = True
     replicas: bool = True
     prefix_cache: bool = True
+    cuda_graphs: bool = True
 
 
 ALL = Optimizations()

@@ -32,7 +32,7 @@ class CudaBackend(FastBackend):
         try:
             self.captures = Captures(gpu.open(decoder, level, capture=True), enabled=False)
             prove(self, probe)
-            self.captures.enabled = True
+            self.captures.enabled = optimizations.cuda_graphs
             prove(self, probe)
         except DeviceError as error:
             vars(self).pop("captures", None)  # its weights leave the device before the next come

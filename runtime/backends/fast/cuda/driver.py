@@ -9,6 +9,8 @@ from runtime.backends.device import ort
 from runtime.backends.fast.cuda.gpu import CUDA_PROVIDER
 from runtime.core.errors import CudaUnavailableError, DeviceError
 
+_ERRORS_ONLY = 3
+
 
 def require_cuda(device_id: int) -> None:
     count = gpu_count()
@@ -24,6 +26,8 @@ def require_cuda(device_id: int) -> None:
                 f"second. {reinstall}"
             )
         raise CudaUnavailableError(f"This ONNX Runtime is the CPU-only wheel. {reinstall}")
+    # Each session would print warnings that no user can act on, whatever its own log level.
+    ort.set_default_logger_severity(_ERRORS_ONLY)
     # Opening a session reports whatever this cannot find.
     with contextlib.redirect_stdout(io.StringIO()):
         ort.preload_dlls()

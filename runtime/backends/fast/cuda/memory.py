@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from runtime.backends.batching import chunks
 from runtime.backends.device import Value
 from runtime.backends.fast.cuda.gpu import Gpu
 from runtime.backends.fast.memory import Block, BlockShape, Move
@@ -13,6 +14,10 @@ from runtime.core.arrays import Array
 from runtime.core.scores import Scores, Share, split_scores
 
 HELPER_GRAPHS = ("zeros", "move", "mix", "rank")
+
+# Values in one run. ConstantOfShape counts them in an int32, and Gather in a float32.
+MOST_ZEROED = 1 << 30
+MOST_MOVED = 1 << 24
 
 
 class DeviceMemory:
@@ -29,20 +34,20 @@ class DeviceMemory:
         return Block(shape, dtype, value.data_ptr(), value)
 
     def copy(self, source: Block, target: Block, moves: Sequence[Move]) -> None:
-        old = [_vectors(source.shape, move.row, move.slots) for move in moves]
-        new = [
-            _vectors(target.shape, to_row, range(to_slot, to_slot + len(slots)))
-            for _, slots, to_row, to_slot in moves
-        ]
-        inputs = {
-            "source": source.storage,
-            "target": target.storage,
-            "old": np.concatenate(old),
-            "new": np.concatenate(new)[:, None],
-        }
-        binding = self.gpu.bind(self._sessions["move"], inputs)
-        binding.bind_ortvalue_output("moved", target.storage)
-        self.gpu.run(self._sessions["move"], binding)
+        old = np.concatenate([_vectors(source.shape, move.row, move.slots) for move in moves])
+        new = np.concatenate(
+            [
+                _vectors(target.shape, to_row, range(to_slot, to_slot + len(slots)))
+                for _, slots, to_row, to_slot in moves
+            ]
+        )
+        blocks = {"source": source.storage, "target": target.storage}
+        # Within a row, slots only move down, so no part overwrites what a later one reads.
+        for part in chunks(len(old), MOST_MOVED // source.shape.head_size):
+            places = {"old": old[part], "new": new[part, None]}
+            binding = self.gpu.bind(self._sessions["move"], blocks | places)
+            binding.bind_ortvalue_output("moved", target.storage)
+            self.gpu.run(self._sessions["move"], binding)
 
     def read(self, block: Block) -> Array:
         return self.gpu.download(block.storage).reshape(block.shape)
@@ -66,8 +71,20 @@ class DeviceMemory:
         ids, values, log_sum_exps = map(self.gpu.download, outputs[:3])
         return split_scores(ids, values, log_sum_exps, _DeviceTable(outputs[3], self))
 
-    def _zeros(self, *shape: int) -> Value:
-        return self.gpu.call(self._sessions["zeros"], shape=np.array(shape))[0]
+    def _zeros(self, rows: int, columns: int) -> Value:
+        session, dtype = self._sessions["zeros"], np.dtype(np.float32)
+        if rows * columns <= MOST_ZEROED:  # the session's own memory, which is freed with it
+            return self.gpu.call(session, shape=np.array([rows, columns]))[0]
+        value = self.gpu.allocate((rows, columns), dtype.type)
+        for part in chunks(rows, MOST_ZEROED // columns):
+            shape = np.array([part.stop - part.start, columns])
+            address = value.data_ptr() + part.start * columns * dtype.itemsize
+            binding = self.gpu.bind(session, {"shape": shape})
+            binding.bind_output(
+                "zeros", self.device_type, self.device_id, dtype, shape.tolist(), address
+            )
+            self.gpu.run(session, binding)
+        return value
 
 
 class _DeviceTable:
