@@ -61,7 +61,10 @@ class FastBackend(ABC):
     def open(self, share: float | None = None) -> FastBatch:
         rows = Rows(self.network, self.memory, self._capacity(share), *self._runners())
         prefix_cache = None if share is None else self.prefix_cache
-        prefill = Prefill(rows, self.encoder, prefix_cache, self.invariance, self.free_padding)
+        is_replica = self.replicas > 1 and share == 1 / self.replicas
+        prefill = Prefill(
+            rows, self.encoder, prefix_cache, self.invariance, self.free_padding, is_replica
+        )
         return FastBatch(rows, prefill, self.invariance, self.free_padding, self._shrink_arenas)
 
     def check_fits(self, request: Request, share: float = 1, worst_case: bool = False) -> None:

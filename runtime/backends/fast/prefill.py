@@ -30,12 +30,14 @@ class Prefill:
         prefix_cache: PrefixCache | None,
         invariance: BatchInvariance,
         free_padding: float,
+        is_replica: bool,
     ) -> None:
         self.reuse = prefix_cache and PrefixReuse(rows, prefix_cache, invariance)
         self._rows = rows
         self._encoder = encoder
         self._invariance = invariance
         self._free_padding = free_padding
+        self._is_replica = is_replica
 
     def take_turn(self, asks: Asks, tokens: int) -> Turn:
         """Finish the short inputs that fit in `tokens`, and take the first long one a chunk on."""
@@ -89,6 +91,8 @@ class Prefill:
         rows = sorted(rows, key=lambda row: -row.request.source_length)
         lengths = [row.request.source_length for row in rows]
         most = self._rows.capacity.workspace.tokens_per_pass(max(lengths))
+        if self._is_replica:  # one core gains nothing from a larger pass, which takes more memory
+            most = min(most, _ENCODER_CHUNK)
         for group in group_rows(lengths, most, self._invariance, self._free_padding):
             part, longest = rows[group.start : group.stop], max(lengths[group.start : group.stop])
             requests = [row.request for row in part]
