@@ -26,7 +26,6 @@ def switches_for(row: Row, precision: str) -> list[str]:
         "adaptive_draft_length": is_lone and is_exact,
         "shortlist": is_greedy,
         "int4_head": is_lone and is_greedy,
-        "gapless_attention": is_exact and is_greedy and not row.decoder_only,
         "replicas": is_bulk,
         "prefix_cache": row.kind == "chat",
         _INT8_CACHE: not is_exact,

@@ -10,7 +10,6 @@ class Optimizations:
     adaptive_draft_length: bool = True
     shortlist: bool = True
     int4_head: bool = True
-    gapless_attention: bool = True
     replicas: bool = True
     prefix_cache: bool = True
     cuda_graphs: bool = True

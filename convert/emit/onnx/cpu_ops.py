@@ -16,10 +16,6 @@ from convert.network.architecture import Attention
 from convert.network.biases import MASKED
 from convert.network.transformer import scaled
 
-# MultiHeadAttention reads straight through the gaps after short sources. That is quicker than
-# skipping them if the sources fill this share of the cache.
-_GAPLESS_FILL = 0.6
-
 
 class Source(NamedTuple):
     goes_by_length: Value
@@ -64,10 +60,6 @@ class CpuOps(FusedOps):
         # new token, which is what GroupQueryAttention needs here.
         most = self.add(op("ReduceSum", last, keepdims=0), op("Size", ids))
         goes_by_length = op("Equal", op("ReduceSum", mask, keepdims=0), most)
-        if self.plan.precision != "int8" or self.plan.is_draft:  # int8 must not follow the batch
-            filled = op("ReduceMean", op("Cast", mask, to=TensorProto.FLOAT), keepdims=0)
-            least = self.graph.input("gapless_fill", np.float32, [], default=_GAPLESS_FILL)
-            goes_by_length = op("And", goes_by_length, op("Less", filled, least))
         no_tokens = self.concat([op("Shape", ids, end=1), literal([0, width])], 0)
         nothing = op("Expand", literal(0, np.float32), no_tokens)
         padding, last, slots = self._as_int32(mask, last, op("Shape", mask, start=1))
@@ -93,9 +85,8 @@ class CpuOps(FusedOps):
         if cached_head_size(attention) != attention.head_size:
             return masked()[0]
         step = CachedAttention(query, key, value, [key, value], bias, replace(attention, scale=1))
-        return graph.either(source.goes_by_length, partial(self._by_length, step, source), masked)[
-            0
-        ]
+        by_length = partial(self._by_length, step, source)
+        return graph.either(source.goes_by_length, by_length, masked)[0]
 
     def _by_length(
         self,

@@ -14,11 +14,6 @@ from runtime.core.scores import NO_LOGITS, SHORTLIST, CentredTable, HostTable, S
 _SLOT_ROUNDING = 16  # so that most steps have the shapes of the one before
 _COST_OF_A_MISS = 12  # a second pass costs what about this many shortlists of one row save
 _ROWS_PER_SAVING = 16  # how many more rows save as much again
-# The optional input that switches each of these optimisations off.
-_OFF_INPUTS: dict[str, tuple[str, Array]] = {
-    "int4_head": ("int4_head_rows", np.array(0)),
-    "gapless_attention": ("gapless_fill", np.array(2, np.float32)),
-}
 
 Outputs = dict[str, tuple[tuple[int, ...], type]]
 
@@ -31,11 +26,7 @@ class CpuRunner:
         self._has_shortlist = "shortlist" in optional
         self._has_offsets = any(port.name == "logit_offsets" for port in session.get_outputs())
         self._uses_shortlist = optimizations.shortlist and self._has_shortlist
-        self._switched_off = {
-            name: value
-            for switch, (name, value) in _OFF_INPUTS.items()
-            if name in optional and not getattr(optimizations, switch)
-        }
+        self._skips_int4_head = "int4_head_rows" in optional and not optimizations.int4_head
         self._debt = 0  # shortlists pause while their misses cost more than they save
         # One for each row that runs alone, and under None the latest for several rows.
         self._bindings: dict[int | None, _Binding] = {}
@@ -85,9 +76,11 @@ class CpuRunner:
         slots = min(slots, rows.self_kv.slots)
         binding = self._bound_to(rows)
         if not binding.advance(feeds, slots, shortlist):
-            inputs = step_inputs(feeds, rows, width, slots) | self._switched_off
+            inputs = step_inputs(feeds, rows, width, slots)
             if self._has_shortlist:
                 inputs["shortlist"] = np.array(shortlist)
+            if self._skips_int4_head:
+                inputs["int4_head_rows"] = np.array(0)
             binding.feed(inputs, feeds, shortlist)
         scored = len(binding.inputs["scored"])
         counts = (0, scored) if shortlist else (scored, 0)
