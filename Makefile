@@ -1,6 +1,7 @@
-PYTHON ?= python3
-# The release that the tests and figures come from. Any that pyproject.toml allows will do.
-TORCH ?= torch==2.13.0
+# ONNX Runtime and Ray have no build for Python 3.15 yet.
+PYTHON ?= python$(shell cat .python-version)
+# The release that the tests run on. Any that pyproject.toml allows will do.
+TORCH ?= torch==2.15.0
 BIN := .venv/bin
 READY := .venv/ready
 
@@ -11,7 +12,7 @@ setup: $(READY)
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet 'pip>=25.1'
-	$(BIN)/pip install --quiet '$(TORCH)' --editable . --group dev
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable . --group dev
 	touch $@
 
 demo: setup
@@ -35,6 +36,7 @@ parity: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.compare $(if $(CORPUS),--corpus "$(CORPUS)") $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.speech)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.ablation $(if $(CORPUS),--corpus "$(CORPUS)"))
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.features $(if $(CORPUS),--corpus "$(CORPUS)"))
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.conversion)

@@ -1,11 +1,9 @@
 """The engines that run behind transformers' interface: eager mode, Optimum and OpenVINO."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from benchmarks.engines.engine import BULK_BATCH, Command, Engine, Options, Setup, has_encoder
-
-T = TypeVar("T")
 
 _COMPILED_LENGTH = 32  # inputs are padded to a multiple of it, since each shape compiles anew
 
@@ -104,7 +102,7 @@ class OpenVino(_Transformers):
         return [[*_export(setup, python, "openvino"), "--weight-format", setup.precision]]
 
 
-def _in_sorted_batches(texts: list[str], of_batch: Callable[[list[int]], list[T]]) -> list[T]:
+def _in_sorted_batches[T](texts: list[str], of_batch: Callable[[list[int]], list[T]]) -> list[T]:
     order = sorted(range(len(texts)), key=lambda index: len(texts[index]))
     results: dict[int, T] = {}
     for start in range(0, len(order), BULK_BATCH):

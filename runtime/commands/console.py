@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import typer
@@ -56,7 +57,9 @@ def _exit_status(stop: BaseException) -> Any:
     cause = stop.__context__ if isinstance(stop, SystemExit) else stop
     number = getattr(cause, "errno", None)
     if number in (errno.EPIPE, errno.EBADF, errno.ENOSPC):
-        sys.stdout = None  # or Python would flush it again as it exits
+        with suppress(OSError):  # or Python would flush it again as it exits, and complain
+            sys.stdout.close()
+        sys.stdout = None
     if number == errno.EPIPE:
         return CLOSED_PIPE_STATUS
     if isinstance(stop, SystemExit):

@@ -1,13 +1,11 @@
 """Logits processors whose rule depends on the tokens so far, such as a grammar's."""
 
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from runtime.core.arrays import Array
 
-State = TypeVar("State")
 
-
-class StatefulProcessor(Protocol[State]):
+class StatefulProcessor[State](Protocol):
     """Each sequence carries a state of its own.
 
     A state is never changed in place. Beams and proposals therefore fork by sharing it.

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from runtime.core import limits
 from runtime.core.errors import InputError
@@ -23,8 +23,6 @@ KEPT = (
 
 _CHAT_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message")
 _INSTRUCTION_ROLES = ("system", "developer")
-
-Cuttable = TypeVar("Cuttable", str, list[int], list[str])
 
 
 class Prompt(NamedTuple):
@@ -186,7 +184,9 @@ class PromptBuilder:
             raise InputError(f"The chat cannot be cut to the {fit:,} tokens that fit: {KEPT}")
         return self._from_rendered(text)._replace(truncated=len(chosen) < len(messages))
 
-    def _cut(self, sequence: Cuttable, size: int) -> Cuttable:
+    def _cut[Cuttable: (str, list[int], list[str])](
+        self, sequence: Cuttable, size: int
+    ) -> Cuttable:
         if self._tokenizer.spec.truncate_left:
             return sequence[max(0, len(sequence) - size) :]
         return sequence[:size]

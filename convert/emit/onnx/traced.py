@@ -16,6 +16,7 @@ import transformers
 import xxhash
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import DimConstraints
 from transformers.exporters import OnnxConfig, OnnxExporter
 from transformers.exporters.utils import patch_attribute
 
@@ -128,7 +129,11 @@ def _export(graph: _Graph, name: str, inputs: dict[str, Tensor]) -> onnx_ir.Mode
         for port, tensor in inputs.items()
     }
     config = OnnxConfig(dynamic_shapes=shapes, opset_version=_OPSET)
-    with patch_attribute(torch.nn.functional, "one_hot", lambda _: _one_hot):
+    with (
+        patch_attribute(torch.nn.functional, "one_hot", lambda _: _one_hot),
+        # It only words advice on shapes, and in torch 2.15 it fails on LongT5's blocks.
+        patch_attribute(DimConstraints, "solve", lambda _: lambda _: None),
+    ):
         exported: onnx_ir.Model = OnnxExporter().export_program(graph, arguments, config)[0]
     return exported
 
