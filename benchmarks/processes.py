@@ -26,6 +26,8 @@ ROOT = Path(__file__).parent.parent
 MODELS = ROOT / "models/bench"
 LOG = MODELS / "engines.log"
 
+_EAGER = ("eager", "eager-whisper")
+
 
 def _environment() -> dict[str, str]:
     return os.environ | {"CI": "true", "ORT_DISABLE_TELEMETRY": "1"}  # no peer's telemetry
@@ -38,7 +40,7 @@ def is_installed(engine: str) -> bool:
 
 def python_for(engine: str) -> Path:
     """A peer's interpreter, installed on first use from its dependency group."""
-    if engine in ("tercet", "commit", "eager") or is_installed(engine):
+    if engine in ("tercet", "commit", *_EAGER) or is_installed(engine):
         return Path(sys.executable)
     folder = ROOT / ".peers" / engine
     python = folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
@@ -82,10 +84,10 @@ def checkpoint(model: str) -> str:
 def converted(setup: Setup) -> Setup:
     """The setup with its model's folder, which is made if need be and kept until deleted."""
     setup = replace(setup, model=checkpoint(setup.model))
-    if setup.engine == "eager":
+    if setup.engine in _EAGER:
         return setup
     parts = [Path(setup.model).name]
-    if setup.engine != "ctranslate2":  # which quantizes as it loads
+    if setup.engine not in ("ctranslate2", "faster-whisper"):  # which quantize as they load
         parts.append(setup.precision)
     if setup.engine == "tercet":
         parts += setup.settings.values()
@@ -147,9 +149,12 @@ def eager_outputs(like: Setup, work: Work) -> list[Output]:
     """In fp32. They are kept, since they take minutes."""
     work = work._replace(clients=1)
     key = repr((like.model, like.device, work, metadata.version("transformers")))
+    if work.kind == "speech":
+        key += repr([Path(path).stat().st_size for paths in work.calls for path in paths])
     kept = MODELS / "eager" / f"{xxhash.xxh3_64_hexdigest(key.encode())}.json"
     if not kept.exists():
-        worker = Worker(Setup("eager", like.model, "fp32", "", like.threads, like.device))
+        engine = "eager-whisper" if work.kind == "speech" else "eager"
+        worker = Worker(Setup(engine, like.model, "fp32", "", like.threads, like.device))
         kept.parent.mkdir(exist_ok=True)
         kept.write_text(json.dumps(worker.run(work)[1]), encoding="utf-8")
         worker.close()

@@ -13,6 +13,7 @@ FLAN_T5_BASE = "google/flan-t5-base"
 BART = "facebook/bart-large-cnn"
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WHISPER = "openai/whisper-base"
 
 # Sizes that people deploy, with random weights. `random_models.DEPLOYED` describes them.
 RANDOM = "random-"
@@ -20,7 +21,8 @@ MARIAN, NLLB, LLAMA = (RANDOM + size for size in ("marian", "nllb-600m", "llama-
 
 _SYSTEM_SENTENCES = 30
 
-Kind = Literal["generation", "chat", "scoring"]  # in a chat, each input follows the answers so far
+# In a chat, each input follows the answers so far. In speech, each is the path of a recording.
+Kind = Literal["generation", "chat", "scoring", "speech"]
 Output = str | float  # a text, or a target's mean log-probability
 
 

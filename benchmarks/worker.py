@@ -30,6 +30,8 @@ def run(engine: Engine, work: Work) -> list[Output]:
         return _chat(engine, work)
     if work.kind == "scoring":  # each text's target is the next text
         return [x for texts in work.calls for x in engine.score(texts, texts[1:] + texts[:1])]
+    if work.kind == "speech":
+        return [text for paths in work.calls for text in engine.transcribe(paths, work.options)]
     with ThreadPoolExecutor(work.clients) as pool:
         each = pool.map if work.clients > 1 else map
         calls = each(engine.generate, work.calls, [work.options] * len(work.calls))

@@ -4,7 +4,7 @@ import json
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,13 +16,17 @@ from runtime.bundle.manifest import Format, Layout, Precision
 from runtime.cli import add_commands
 from runtime.commands.console import new_app, run_app, say
 from runtime.commands.flags import Encoding, Field, InputFormat
-from runtime.inputs.forms import Input
+from runtime.inputs.audio import AUDIO_SUFFIXES
 from runtime.jobs.input import InputFile
+from runtime.jobs.transcripts.places import recordings_in
 
 DRIFT_STATUS = 1
 
 Samples = Annotated[
-    Path | None, typer.Option(help="Your own inputs to check with: text lines, JSONL or CSV.")
+    Path | None,
+    typer.Option(
+        help="Your own inputs to check with: text lines, JSONL, CSV, audio, or a folder of audio."
+    ),
 ]
 Revision = Annotated[str | None, typer.Option(help="A hub model's branch, tag or commit.")]
 Subfolder = Annotated[str | None, typer.Option(help="The folder in the source that has the model.")]
@@ -48,7 +52,9 @@ MinAgreement = Annotated[
 
 
 def convert(
-    family: Annotated[str, typer.Argument(help="t5, bart, llama, gpt2, a model_type, or auto.")],
+    family: Annotated[
+        str, typer.Argument(help="t5, bart, llama, gpt2, whisper, a model_type, or auto.")
+    ],
     source: Annotated[str, typer.Argument(help="A checkpoint's folder, or a hub id.")],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Default: models/<name>-<format>.")
@@ -81,7 +87,7 @@ def convert(
         layout,
         precision,
         kv_cache=kv_cache,
-        samples=_read_samples(InputFile(samples, input_format, field, encoding)),
+        **_samples(InputFile(samples, input_format, field, encoding)),
         tolerance=tolerance,
         max_kl=max_kl,
         min_agreement=min_agreement,
@@ -102,10 +108,12 @@ def convert(
         raise typer.Exit(DRIFT_STATUS) from None
     say("\nUse it from Python:")
     path = json.dumps(folder.as_posix(), ensure_ascii=False)
-    example = (
-        "[5, 6, 7]" if Bundle.open(folder).manifest.tokenizer.kind == "none" else '"your text"'
-    )
-    print(f"import runtime; print(runtime.generate({path}, {example}))")
+    manifest = Bundle.open(folder).manifest
+    example = "[5, 6, 7]" if manifest.tokenizer.kind == "none" else '"your text"'
+    call = f"generate({path}, {example})"
+    if manifest.speech is not None:
+        call = f'load({path}).transcribe("your.mp3").text'
+    print(f"import runtime; print(runtime.{call})")
 
 
 def parity(
@@ -130,7 +138,7 @@ def parity(
 ) -> None:
     """Compare a bundle with eager mode. Exits 0 on a pass, 1 on drift, 2 on any other error."""
     settings = Settings(
-        samples=_read_samples(InputFile(samples, input_format, field, encoding)),
+        **_samples(InputFile(samples, input_format, field, encoding)),
         tolerance=tolerance,
         max_kl=max_kl,
         min_agreement=min_agreement,
@@ -164,8 +172,14 @@ def convert_main() -> None:
     run_app(app)
 
 
-def _read_samples(file: InputFile) -> tuple[Input, ...]:
-    return tuple(file.first_inputs(MOST_SAMPLES)) if file.path else ()
+def _samples(file: InputFile) -> dict[str, Any]:
+    if file.path is None:
+        return {}
+    if file.path.is_dir():
+        return {"audio_samples": tuple(recordings_in(file.path))}
+    if file.path.suffix.lower() in AUDIO_SUFFIXES:
+        return {"audio_samples": (file.path,)}
+    return {"samples": tuple(file.first_inputs(MOST_SAMPLES))}
 
 
 def _quieten_libraries() -> None:

@@ -15,10 +15,8 @@ from convert.emit.formats import network_of, write_graphs
 from convert.errors import ParityError, UnsupportedError
 from convert.network.architecture import Architecture
 from convert.parity.check import check_parity
-from convert.parity.quality import natural_cases
-from convert.parity.reference import Reference
 from convert.parity.report import Report
-from convert.parity.samples import Inputs
+from convert.parity.trials import trials_for
 from convert.progress import Progress
 from convert.publish import check_output, publishing
 from convert.quantize.choose import choose_plan, exact_plan, wide_tables, with_int8_cache
@@ -63,6 +61,7 @@ def convert(
     with publishing(destination, force) as folder:
         with progress.stage("Writing graphs and weights", "B") as count:
             tokenizer_spec = write_tokenizer(tokenizer, folder)
+            speech = checkpoint.speech.write(folder) if checkpoint.speech else None
             emitted, network = write_graphs(checkpoint, architecture, settings, plan, folder, count)
             manifest = Manifest(
                 format_version=FORMAT_VERSION,
@@ -78,6 +77,7 @@ def convert(
                 network=network,
                 tokenizer=tokenizer_spec,
                 generation=defaults,
+                speech=speech,
             )
 
         with progress.stage("Checking parity with eager mode", "checks") as count:
@@ -110,15 +110,12 @@ def _plan(
     if stored and settings.layout == "fast" and settings.precision in (None, stored):
         return Plan(stored, as_stored=True, wide_tables=wide_tables(architecture))
     precision: Precision = settings.precision or "fp32"
-    network = network_of(architecture)
-    inputs = Inputs(checkpoint.tokenizer, network, start=[])
+    if precision == "fp32" and settings.layout != "fast":
+        return Plan()
+    trials = trials_for(checkpoint, checkpoint.tokenizer, network_of(architecture), settings, [])
     if precision == "fp32":
-        if settings.layout != "fast":
-            return Plan()
-        return exact_plan(architecture, inputs.prose_case())
-    cases = natural_cases(
-        inputs, lambda: Reference(checkpoint), network, settings.samples, held_out=False
-    )
+        return exact_plan(architecture, trials.prose_case())
+    cases = trials.natural_cases(trials.reference, held_out=False)
     plan = choose_plan(architecture, precision, cases, count)
     if settings.kv_cache == "fp32":
         return plan

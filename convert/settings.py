@@ -23,6 +23,7 @@ class Settings:
     layout: Layout | None = None  # fast where it can be
     precision: Precision | None = None  # fp32, or a quantized checkpoint's own
     samples: tuple[Input, ...] = ()  # the user's own inputs, for calibration and for parity
+    audio_samples: tuple[Path, ...] = ()  # the same, for a speech model
     tolerance: float | None = None  # for fp32
     max_kl: float | None = None  # these two gate the other precisions
     min_agreement: float | None = None

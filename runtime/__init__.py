@@ -14,6 +14,7 @@ from runtime.ensemble_model import Ensemble
 from runtime.loading import load
 from runtime.model import Model
 from runtime.shortcut import generate
+from runtime.tasks.transcription.transcript import Segment, Transcript, Word
 from runtime.version import __version__
 
 __all__ = [
@@ -24,9 +25,12 @@ __all__ = [
     "InputError",
     "Model",
     "OptionError",
+    "Segment",
     "TercetError",
     "TercetWarning",
+    "Transcript",
     "UnknownTextWarning",
+    "Word",
     "__version__",
     "generate",
     "load",

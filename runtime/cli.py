@@ -6,10 +6,11 @@ from runtime.commands.bench import bench
 from runtime.commands.console import new_app, run_app
 from runtime.commands.generate import generate
 from runtime.commands.inspect import inspect
+from runtime.commands.transcribe import transcribe
 
 
 def add_commands(app: typer.Typer) -> None:
-    for command in (generate, inspect, bench):
+    for command in (generate, transcribe, inspect, bench):
         app.command()(command)
 
 

@@ -12,7 +12,6 @@ from runtime.core.errors import OptionError
 from runtime.core.optimizations import ALL, Optimizations
 from runtime.inputs.processor import BundleProcessor
 from runtime.model import BundleModel
-from runtime.text.tokenizer import Tokenizer
 
 
 def load(
@@ -51,9 +50,7 @@ def load_unverified(
     ):
         raise OptionError(f"threads must be from 1 to {limits.MAX_THREADS}, not {threads!r}.")
     settings = Settings(threads, _whole_bytes(cache_bytes), optimizations)
-    manifest = bundle.manifest
-    tokenizer = Tokenizer(manifest.tokenizer, bundle.file)
-    processor = BundleProcessor(manifest.network, tokenizer, manifest.generation)
+    processor = BundleProcessor.of(bundle)
     return BundleModel(bundle, open_backend(bundle, device, settings), processor, optimizations)
 
 

@@ -15,12 +15,16 @@ from runtime.decoding.beam import BeamSearch
 from runtime.decoding.greedy import GreedySearch
 from runtime.decoding.scoring import TargetScoring
 from runtime.decoding.search import Hypothesis, Search
+from runtime.inputs.audio import Audio, listed_audio
 from runtime.inputs.forms import Input, listed, naming_input, options_per_input
 from runtime.inputs.processor import BundleProcessor, InputProcessor
 from runtime.reports import report_cut_outputs, report_truncation, report_unknown_text
 from runtime.scheduler import calls
 from runtime.scheduler.job import Job
 from runtime.scheduler.scheduler import Scheduler
+from runtime.tasks.transcription import calls as transcription
+from runtime.tasks.transcription.options import Plan
+from runtime.tasks.transcription.transcript import Segment
 
 
 class Model:
@@ -39,7 +43,9 @@ class Model:
 
     @property
     def languages(self) -> list[str]:
-        """The codes that `source_lang` and `target_lang` take; empty for most models."""
+        """The codes that `source_lang` and `target_lang`, or a speech model's `language`, take."""
+        if self.processor.speech is not None:
+            return list(self.processor.speech.spec.languages) or ["en"]
         languages = self.processor.tokenizer.spec.languages
         return list(languages.ids) if languages else []
 
@@ -135,6 +141,42 @@ class Model:
                 if event.text:
                     yield event.text
         report_cut_outputs([job.request], [job.future.result()])
+
+    def transcribe(
+        self,
+        audio: Audio | Sequence[Audio],
+        /,
+        language: str | Sequence[str | None] | None = None,
+        task: str | None = None,
+        prompt: str | None = None,
+        word_timestamps: bool = False,
+        *,
+        progress: bool = False,
+        **options: Any,
+    ) -> Any:
+        """A `Transcript` for each recording: a path, a binary file, or an array of 16 kHz samples.
+
+        The language is detected unless it is given here or by the checkpoint. `task` is
+        "transcribe", or "translate" for English text. `progress` shows a bar on standard error.
+        """
+        recordings, alone = listed_audio(audio)
+        named = {"language": language, "task": task, "prompt": prompt}
+        plan = Plan.of(self.processor, options | named | {"word_timestamps": word_timestamps})
+        found = transcription.transcripts(self.scheduler, plan, recordings, progress)
+        return found[0] if alone else found
+
+    def stream_segments(self, audio: Audio, /, **options: Any) -> Iterator[Segment]:
+        """The segments of `transcribe`, each as soon as it is ready. Closing it stops the work."""
+        recordings, alone = listed_audio(audio)
+        if not alone:
+            raise InputError("stream_segments takes one recording. For several, use transcribe.")
+        plan = Plan.of(self.processor, options)
+
+        def segments() -> Iterator[Segment]:
+            with closing(transcription.updates(self.scheduler, plan, recordings)) as updates:
+                yield from (segment for update in updates for segment in update.segments)
+
+        return segments()
 
     def close(self) -> None:
         """Release the weights and caches. Calls in progress fail."""

@@ -11,7 +11,7 @@ from convert.pipeline import convert
 from convert.quantize import choose
 from convert.settings import Settings
 from runtime.speculative.adaptive_length import AdaptiveLength
-from tests.support import models
+from tests.support import models, speech
 from tests.support.hub import OfflineHub
 from tests.support.subject import Subject
 
@@ -33,6 +33,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def _builder(kind):
+    return speech.build if kind in speech.KINDS else models.build
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny(kind, **settings): a converted tiny model, shared by the tests that only read it."""
@@ -40,7 +44,7 @@ def tiny(tmp_path_factory):
     @cache
     def checkpoint(kind, seed):
         folder = tmp_path_factory.mktemp("tiny") / kind
-        model, tokenizer = models.build(kind, folder, seed=seed)
+        model, tokenizer = _builder(kind)(kind, folder, seed=seed)
         model.save_pretrained(folder)
         return model, tokenizer, folder
 
@@ -73,7 +77,7 @@ def build(tmp_path):
 
     def make(kind, **changes):
         folder = tmp_path / kind
-        return *models.build(kind, folder, **changes), folder
+        return *_builder(kind)(kind, folder, **changes), folder
 
     return make
 

@@ -223,7 +223,8 @@ def test_out_of_device_memory_a_batch_shrinks_and_only_a_lone_request_fails(emul
 @pytest.fixture(scope="module")
 def every_bundle(tiny, tmp_path_factory):
     tmp_path = tmp_path_factory.mktemp("quantized")
-    bundles = [tiny(kind).bundle for kind in models.KINDS]
+    bundles = [tiny(kind).bundle for kind in [*models.KINDS, "whisper"]]
+    bundles.append(tiny("whisper", precision="int8", **GATE).bundle)
     for precision in ("fp16", "int8", "int4"):
         bundles += [
             tiny(kind, format="onnx", precision=precision, **GATE).bundle for kind in FAMILIES
@@ -279,7 +280,8 @@ def test_the_real_cuda_provider_has_a_kernel_for_every_node_and_captures_the_ste
 
 
 _LOAD = """
-import sys, runtime
+import sys, runtime, onnxruntime
+onnxruntime.preload_dlls = lambda: None  # or it would find the real libraries that torch brings
 print(runtime.load(sys.argv[1]).device)
 try:
     runtime.load(sys.argv[1], "cuda")

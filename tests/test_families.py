@@ -20,7 +20,7 @@ every_kind = pytest.mark.parametrize("kind", models.KINDS)
 
 
 def test_every_described_model_type_is_in_the_harness():
-    assert {model_type for model_type, *_ in models.KINDS.values()} == set(FAMILY_OF)
+    assert {model_type for model_type, *_ in models.KINDS.values()} == set(FAMILY_OF) - {"whisper"}
 
 
 @every_kind

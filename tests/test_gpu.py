@@ -15,7 +15,7 @@ from runtime.backends.fast.cuda import runner
 from runtime.backends.fast.cuda.driver import require_cuda
 from runtime.core.errors import CudaUnavailableError
 from runtime.scheduler.loop import Loop
-from tests.support import eager, models
+from tests.support import eager, models, speech
 from tests.support.files import tercet
 from tests.support.spies import count_calls
 from tests.support.subject import Subject
@@ -55,6 +55,16 @@ def with_and_without_capture(format, monkeypatch):
             yield
 
     return ways()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_whisper_transcribes_and_times_words(tiny, format, precision, with_and_without_capture):
+    subject = tiny("whisper", format=format, precision=precision)
+    assert tercet("parity", subject.bundle, "--device", "cuda").status == 0
+    for _ in with_and_without_capture if precision == "fp32" else ():
+        model, recordings = on_gpu(subject), [speech.noise(1.3), speech.noise(5.1, seed=1)]
+        speech.assert_matches(subject, recordings, model, num_beams=2)
+        speech.assert_words_match(subject, model, recordings[1], language="en")
 
 
 def on_gpu(subject, **settings):

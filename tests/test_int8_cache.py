@@ -7,9 +7,8 @@ import pytest
 import torch
 
 import runtime
-from convert.case import Case
+from convert.case import Case, request_for
 from convert.errors import ParityError, UnsupportedError
-from convert.parity.tensors import request_for
 from runtime.backends.fast.cpu_runner import CpuRunner
 from tests.support.spies import Allocations, count_calls
 from tests.support.subject import Subject
@@ -38,7 +37,7 @@ def cases_for(subject, *source_lengths):
 def test_passes_of_every_width_follow_eager_mode(tiny, kind):
     subject = tiny(kind, **INT8)
     assert subject.model.bundle.manifest.network.self_cache.dtype == "int8"
-    (source, target), _ = cases = cases_for(subject, 11, 19)
+    (source, target, _), _ = cases = cases_for(subject, 11, 19)
     inputs = {"decoder_input_ids": torch.tensor([target])} if source else {}
     with torch.no_grad():
         expected = subject.eager(torch.tensor([source or target]), **inputs).logits[0].numpy()

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import runtime
 from runtime.backends.resources import cpu_quota
 from runtime.bundle.folder import Bundle
-from runtime.commands.flags import _FLAGS
+from runtime.commands.flags import TEXT_FLAGS
 from runtime.core import limits
 from runtime.core.options import OPTION_NAMES, Options
 from runtime.text.streaming import TextStream
@@ -368,7 +368,7 @@ def test_a_manifest_resaved_by_an_editor_still_opens(tiny, tmp_path):
 
 
 def test_every_option_has_a_flag_that_works(tiny):
-    assert set(OPTION_NAMES) - set(_FLAGS) == {"logits_processor"}
+    assert set(OPTION_NAMES) - set(TEXT_FLAGS) == {"logits_processor"}
     subject = tiny("bart")
     flags = "--num-beams 3 --early-stopping never --bad-words-ids [[5],[6,7]]"
     flags += " --eos-token-id [2,9] --forced-bos-token-id null"

@@ -17,14 +17,15 @@ from convert.families import FAMILY_OF
 from convert.families.weights import Weights
 from convert.parity import check, reference
 from convert.quantize import choose
-from tests.support import eager, models
+from tests.support import eager, models, speech
 from tests.support.files import copy_of, edit_json
 from tests.support.subject import Subject
 
 # Between them, these have every kind of weight that the families read.
-QUICK = ("umt5", "mbart", "llama-biased", "qwen3", "gpt2")
+QUICK = ("umt5", "mbart", "llama-biased", "qwen3", "gpt2", "whisper")
 OTHERS = ("t5", "mt5", "bart", "marian", "m2m_100", "pegasus", "blenderbot")
 OTHERS += ("llama3", "llama-yarn", "mistral", "ministral", "qwen2")
+ALWAYS_DROPPED = ("umt5", "llama-biased", "qwen3", "gpt2")  # the rest take too long
 OTHER_WORDS = {
     **dict.fromkeys(("gelu", "gelu_new", "silu", "swish"), "relu"),
     "relu": "gelu",
@@ -58,7 +59,11 @@ def misreadings(value):
     return []
 
 
+@torch.no_grad()
 def outputs(subject, model):
+    if model.config.model_type == "whisper":
+        features = speech.extractor_for(model)(speech.noise(2), return_tensors="pt")
+        return model(**features, decoder_input_ids=torch.tensor([subject.ids(40)])).logits
     return eager.logits(model, subject.ids(40), subject.ids(40, seed=1), start=0)
 
 
@@ -84,7 +89,7 @@ def with_config(subject, name, value):
 
 
 def test_every_model_type_is_mutated():
-    assert {models.KINDS[kind][0] for kind in QUICK + OTHERS} == set(FAMILY_OF)
+    assert {models.KINDS.get(kind, [kind])[0] for kind in QUICK + OTHERS} == set(FAMILY_OF)
 
 
 @pytest.mark.parametrize("kind", QUICK + OTHERS)
@@ -111,7 +116,8 @@ def test_a_misread_config_field_never_gives_a_bundle(tiny, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(
-    "kind", [*QUICK, *(pytest.param(kind, marks=pytest.mark.slow) for kind in OTHERS)]
+    "kind",
+    [x if x in ALWAYS_DROPPED else pytest.param(x, marks=pytest.mark.slow) for x in QUICK + OTHERS],
 )
 def test_a_dropped_weight_fails_parity(tiny, tmp_path, monkeypatch, kind):
     """Each kind of weight is dropped from its last layer, where it has the least effect."""

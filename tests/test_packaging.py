@@ -43,6 +43,7 @@ def test_the_full_install_brings_all_that_the_runtime_needs():
         for x in (ROOT, ROOT / "runtime")
     )
     assert set(light["dependencies"]) < set(full["dependencies"])
+    assert set(light["optional-dependencies"]["audio"]) < set(full["dependencies"])
     assert light["optional-dependencies"]["ray"] == full["optional-dependencies"]["ray"]
 
 
@@ -61,7 +62,11 @@ def test_the_runtime_alone_has_no_torch_and_runs_a_bundle(tiny, tmp_path):
     assert printed.strip() == subject.model.generate("Hi", chat=True, max_new_tokens=4).strip()
     installed = {path.name for path in tmp_path.glob("env/lib/*/site-packages/*")}
     assert "runtime" in installed
-    assert not installed & {"torch", "transformers", "convert", "onnx"}
+    assert not installed & {"torch", "transformers", "convert", "onnx", "av"}
+    script = (
+        "import runtime, sys; print(runtime.load(sys.argv[1]).transcribe([0.0] * 800).duration)"
+    )
+    assert run(commands / "python", "-c", script, tiny("whisper").bundle, cwd=tmp_path) == "0.05\n"
 
 
 def test_the_wheel_holds_both_packages_whole(tmp_path):
@@ -69,12 +74,13 @@ def test_the_wheel_holds_both_packages_whole(tmp_path):
     packed = {
         name
         for name in zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
-        if name.endswith(".py")
+        if name.endswith((".py", ".opus"))
     }
     assert packed == {
         path.relative_to(ROOT).as_posix()
         for x in ("convert", "runtime")
-        for path in (ROOT / x).rglob("*.py")
+        for path in (ROOT / x).rglob("*")
+        if path.suffix in (".py", ".opus")
     }
 
 

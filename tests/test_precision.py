@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from convert import families, pipeline
-from convert.case import Case
+from convert.case import Case, request_for
 from convert.checkpoint.opening import open_checkpoint
 from convert.emit.onnx.float_matmul import float_matmul
 from convert.emit.onnx.fused_ops import FusedOps
@@ -19,7 +19,6 @@ from convert.emit.onnx.quantized_matmul import StoredInt8
 from convert.emit.onnx.weight_file import WeightFile
 from convert.errors import ParityError, UnsupportedError
 from convert.network.architecture import Weight
-from convert.parity.tensors import request_for
 from convert.pipeline import convert
 from convert.quantize.folding import fold
 from convert.quantize.observed import ObservedOps

@@ -11,11 +11,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import runtime
-from convert.case import Case
+from convert.case import Case, request_for
 from convert.checkpoint.opening import open_checkpoint
 from convert.checkpoint.quantization_settings import read_quantization
 from convert.errors import CheckpointError, UnsupportedError
-from convert.parity.tensors import request_for
 from convert.pipeline import convert
 from convert.settings import Settings
 from tests.support import eager

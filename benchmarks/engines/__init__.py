@@ -13,6 +13,8 @@ ENGINES = {
     "ctranslate2": "ctranslate2.CTranslate2",
     "genai": "genai.Genai",
     "llamacpp": "llamacpp.LlamaCpp",
+    "faster-whisper": "whisper.FasterWhisper",
+    "eager-whisper": "whisper.EagerWhisper",
 }
 
 

@@ -4,7 +4,7 @@ from statistics import fmean
 
 from benchmarks.engines.engine import BULK_BATCH, Command, Engine, Options, Setup, has_encoder
 
-_COMPUTE_TYPES = {"fp32": "float32", "fp16": "float16", "int8": "int8"}
+COMPUTE_TYPES = {"fp32": "float32", "fp16": "float16", "int8": "int8"}
 
 
 class CTranslate2(Engine):
@@ -20,7 +20,7 @@ class CTranslate2(Engine):
         self._model = (ctranslate2.Translator if self._has_encoder else ctranslate2.Generator)(
             setup.folder,
             setup.device,
-            compute_type=_COMPUTE_TYPES[setup.precision],
+            compute_type=COMPUTE_TYPES[setup.precision],
             inter_threads=setup.settings.get("workers", 1),
             intra_threads=setup.settings.get("threads", setup.threads),
         )

@@ -1,6 +1,5 @@
-"""What the benchmark asks of an engine: texts in, and texts or scores out."""
+"""What the benchmark asks of an engine: texts or audio in, and texts or scores out."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +22,7 @@ class Setup:
     without: tuple[str, ...] = ()  # the optimisations that Tercet switches off
 
 
-class Engine(ABC):
+class Engine:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
 
@@ -32,17 +31,20 @@ class Engine(ABC):
         """The engine's own way to convert the model into `setup.folder`."""
         return []
 
-    @abstractmethod
-    def generate(self, texts: list[str], options: Options) -> list[str]: ...
+    def generate(self, texts: list[str], options: Options) -> list[str]:
+        raise NotImplementedError
+
+    def transcribe(self, paths: list[str], options: Options) -> list[str]:
+        raise NotImplementedError
 
     def score(self, texts: list[str], targets: list[str]) -> list[float]:
         """The mean log-probability of each target's tokens."""
         raise NotImplementedError
 
-    def forget(self) -> None:  # noqa: B027
+    def forget(self) -> None:
         """Empty any prefix cache, which would otherwise hold the last round's inputs."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Stop any process that it started."""
 
 

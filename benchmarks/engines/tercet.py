@@ -38,6 +38,9 @@ class Tercet(Engine):
         skipping = {} if self._is_first_release else {"skip_special_tokens": True}
         return list(self._model.generate(texts, **skipping, **options))
 
+    def transcribe(self, paths: list[str], options: Options) -> list[str]:
+        return [transcript.text for transcript in self._model.transcribe(paths, **options)]
+
     def score(self, texts: list[str], targets: list[str]) -> list[float]:
         return [fmean(log_probs) for log_probs in self._model.score(texts, targets)]
 

@@ -12,7 +12,7 @@ import torch
 
 from convert.checkpoint import eager
 from convert.checkpoint.adapter_settings import read_adapter_settings
-from convert.checkpoint.config import CONFIG_FILE, GENERATION_FILE
+from convert.checkpoint.config import CONFIG_FILE, GENERATION_FILE, is_speech
 from convert.checkpoint.hub import ADAPTER_FILES, Location
 from convert.checkpoint.merge_detection import is_merged
 from convert.checkpoint.quantization_settings import quantization_settings
@@ -21,7 +21,7 @@ from convert.checkpoint.tensors import Tensors, in_memory, open_tensors, read_js
 from convert.checkpoint.tokenizers.loading import SourceTokenizer
 from convert.errors import CheckpointError, UnsupportedError, reading
 
-_EMBEDDINGS = ("embed_tokens.", "shared.", "wte.", "lm_head.")
+_EMBEDDINGS = ("embed_tokens.", "shared.", "wte.", "lm_head.", "proj_out.")
 _STARTS_FROM_ITS_BASE = ("pissa", "olora", "mica")
 
 
@@ -108,6 +108,7 @@ class AdaptedCheckpoint(Checkpoint):
         if self._names_its_base and is_quiet and is_plain:
             auto = peft.AutoPeftModelForCausalLM
             auto = peft.AutoPeftModelForSeq2SeqLM if self.config.is_encoder_decoder else auto
+            auto = peft.AutoPeftModel if is_speech(self.config) else auto
             with suppress(CheckpointError), self._reading():
                 adapted = auto.from_pretrained(str(self.location.folder.absolute()), **eager.EAGER)
                 # It gives random embeddings to any tokens that the tokenizer alone has.

@@ -45,13 +45,21 @@ def read_generation_config(folder: Path) -> dict[str, Any]:
         return dict(made.to_dict())
 
 
+def is_speech(config: Config) -> bool:
+    return bool(config.model_type == "whisper")
+
+
 def model_class(config: Config) -> Any:
+    if is_speech(config):
+        return transformers.WhisperForConditionalGeneration
     if config.is_encoder_decoder:
         return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)]
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
 def auto_class(config: Config) -> Any:
+    if is_speech(config):
+        return transformers.AutoModelForSpeechSeq2Seq
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     return transformers.AutoModelForCausalLM

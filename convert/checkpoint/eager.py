@@ -65,9 +65,8 @@ def load_eager(folder: Path, files: list[Path], names: Mapping[str, str]) -> tup
 def is_mistied(names: Mapping[str, str]) -> bool:
     """Given embeddings and no `shared.weight`, transformers can tie them to the wrong table."""
     own = names.values()
-    return any(x.endswith(_TABLE) for x in own) and not any(
-        x.endswith("shared.weight") for x in own
-    )
+    is_safe = any(x.endswith(("shared.weight", "encoder.conv1.weight")) for x in own)  # or Whisper
+    return any(x.endswith(_TABLE) for x in own) and not is_safe
 
 
 def _restore_embeddings(model: Any, state: Mapping[str, torch.Tensor]) -> None:

@@ -13,6 +13,7 @@ from convert.checkpoint.config import (
     ADAPTER_CONFIG_FILE,
     CONFIG_FILE,
     auto_class,
+    is_speech,
     model_class,
     read_config,
     read_generation_config,
@@ -20,6 +21,7 @@ from convert.checkpoint.config import (
 from convert.checkpoint.hub import MODEL_FILES, Location
 from convert.checkpoint.quantization_settings import read_quantization
 from convert.checkpoint.quantized import with_quantized_layers
+from convert.checkpoint.speech import SpeechSettings, read_speech_settings
 from convert.checkpoint.tensors import Tensors, open_tensors, read_json, sha256_of, weight_files
 from convert.checkpoint.tokenizers.loading import SourceTokenizer, load_tokenizer
 from convert.checkpoint.weight_names import refuse_other_models, refuse_unused, unwrapped_names
@@ -82,6 +84,11 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> SourceTokenizer | None:
         folder = self.named_tokenizer.folder if self.named_tokenizer else self.find_tokenizer()
+        if folder is None and is_speech(self.config):
+            raise CheckpointError(
+                f"{self.location.name} has no tokenizer. Name the model that it was trained from "
+                "with --tokenizer, such as --tokenizer openai/whisper-small."
+            )
         if folder is None:
             self.notes.append(
                 "The checkpoint has no tokenizer, so the bundle takes and gives token ids. "
@@ -90,6 +97,17 @@ class Checkpoint:
             return None
         found = load_tokenizer(folder, self.config)
         self.notes += filter(None, [found.note])
+        return found
+
+    @cached_property
+    def speech(self) -> SpeechSettings | None:
+        if not is_speech(self.config):
+            return None
+        assert self.tokenizer is not None
+        places = filter(None, [self.location, replace(self.location, subfolder=None), self.base])
+        generation = read_generation_config(self.settings_folder)
+        found = read_speech_settings(self.config, generation, self.tokenizer.tokenizer, places)
+        self.notes += found.notes
         return found
 
     def find_tokenizer(self) -> Path | None:

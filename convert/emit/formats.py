@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from convert.checkpoint.source import Checkpoint
+from convert.checkpoint.speech import EXTRACTOR_FILE
 from convert.emit.emitted import Emitted
 from convert.emit.onnx.fast_layout import cache_shapes, write_fast
 from convert.emit.onnx.staged_encoder import stage_count
@@ -39,7 +40,7 @@ def write_graphs(
     else:
         emitted = write_fast(architecture, plan, folder, count)
         network.self_cache, network.cross_cache = cache_shapes(architecture, plan.cache_scales)
-        if architecture.encoder is not None:
+        if architecture.encoder is not None and architecture.front_end is None:
             network.encoder_stages = stage_count(architecture.encoder)
     return emitted, network
 
@@ -47,9 +48,11 @@ def write_graphs(
 def network_of(architecture: Architecture) -> Network:
     encoder, (self_cache, cross_cache) = architecture.encoder, cache_shapes(architecture)
     windows = [layer.self_attention.window for layer in architecture.decoder.layers]
+    front_end = architecture.front_end
     return Network(
         vocab_size=architecture.head.weight.shape[0],
-        source_vocab_size=encoder.embedding.shape[0] if encoder else None,
+        source_vocab_size=encoder.table.shape[0] if encoder and not front_end else None,
+        mel_bands=front_end.mel_bands if front_end else None,
         source_positions=encoder.max_positions if encoder else None,
         target_positions=architecture.decoder.max_positions,
         self_cache=self_cache,
@@ -62,7 +65,7 @@ def network_of(architecture: Architecture) -> Network:
 
 
 def _write_configs(checkpoint: Checkpoint, folder: Path) -> None:
-    """Optimum reads these two beside the graphs."""
+    """Optimum reads these beside the graphs."""
 
     def public(config: dict[str, object]) -> dict[str, object]:
         return {
@@ -75,5 +78,8 @@ def _write_configs(checkpoint: Checkpoint, folder: Path) -> None:
         "config.json": public(checkpoint.raw_config),
         "generation_config.json": checkpoint.decoding_defaults(),
     }
+    if speech := checkpoint.speech:
+        files["generation_config.json"] |= speech.generation
+        files[EXTRACTOR_FILE] = speech.extractor.to_dict()
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=1), encoding="utf-8")

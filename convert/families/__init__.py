@@ -12,6 +12,7 @@ from convert.checkpoint.source import Checkpoint
 from convert.checkpoint.weight_names import refuse_unused
 from convert.errors import UnsupportedError
 from convert.families.weights import Weights
+from convert.families.whisper import with_alignment_heads
 from convert.network.architecture import Architecture
 from runtime.core.errors import OptionError, suggestion
 
@@ -21,6 +22,7 @@ FAMILIES = {
     "bart": ("bart", "mbart", "marian", "m2m_100", "pegasus", "blenderbot"),
     "llama": ("llama", "mistral", "ministral", "qwen2", "qwen3"),
     "gpt2": ("gpt2",),
+    "whisper": ("whisper",),
 }
 FAMILY_OF = {model_type: family for family, types in FAMILIES.items() for model_type in types}
 
@@ -52,7 +54,7 @@ def must_trace(checkpoint: Checkpoint) -> bool:
 def describe(checkpoint: Checkpoint) -> Architecture:
     family = FAMILY_OF[checkpoint.model_type]
     config = checkpoint.config
-    if config.is_encoder_decoder != (family in ("t5", "bart")):
+    if config.is_encoder_decoder != (family in ("t5", "bart", "whisper")):
         raise UnsupportedError(
             f"Tercet lacks {config.model_type} with is_encoder_decoder={config.is_encoder_decoder}."
         )
@@ -65,6 +67,8 @@ def describe(checkpoint: Checkpoint) -> Architecture:
     weights = Weights(checkpoint.tensors, bool(tied_head))
     architecture = function(config, weights)
     refuse_unused(weights.unused(), checkpoint.tensors)
+    if checkpoint.speech is not None:
+        return with_alignment_heads(architecture, checkpoint.speech.alignment_heads)
     return architecture
 
 

@@ -26,6 +26,8 @@ class Variant(NamedTuple):
     offset: int = 0
 
 
+EPSILON = 1e-5
+
 _VARIANTS = {
     "bart": Variant(False, True, "learned", offset=2),
     "mbart": Variant(True, True, "learned", offset=2),
@@ -44,37 +46,14 @@ def describe(config: Any, weights: Weights) -> Architecture:
     shares = getattr(config, "share_encoder_decoder_embeddings", True)  # only Marian may not
 
     def norm(name: str) -> Norm:
-        return weights.layer_norm(name, width, 1e-5)
-
-    def attention(name: str, heads: int) -> Attention:
-        query, key, value, output = (
-            weights.linear(f"{name}.{part}_proj", width, width, bias=True)
-            for part in ("q", "k", "v", "out")
-        )
-        size = width // heads
-        return Attention(
-            norm(f"{name}_layer_norm"), query, key, value, output, heads, heads, size, size**-0.5
-        )
-
-    def layer(side: str, name: str) -> Layer:
-        heads, inner = (
-            getattr(config, f"{side}_{size}") for size in ("attention_heads", "ffn_dim")
-        )
-        block = FeedForward(
-            norm(f"{name}.final_layer_norm"),
-            up=weights.linear(f"{name}.fc1", width, inner, bias=True),
-            down=weights.linear(f"{name}.fc2", inner, width, bias=True),
-            activation=activation(config.activation_function),
-        )
-        cross = attention(f"{name}.encoder_attn", heads) if side == "decoder" else None
-        return Layer(attention(f"{name}.self_attn", heads), block, cross)
+        return weights.layer_norm(name, width, EPSILON)
 
     def stack(side: str, vocab_size: int) -> Stack:
-        name, depth = f"model.{side}", getattr(config, f"{side}_layers")
+        name = f"model.{side}"
         tables = [f"{name}.embed_tokens.weight", *(_SHARED if shares else ())]
         return Stack(
             weights.embedding(tables, vocab_size, width),
-            tuple(layer(side, f"{name}.layers.{index}") for index in range(depth)),
+            layers(config, weights, side, key_bias=True),
             max_positions=config.max_position_embeddings,
             embedding_scale=math.sqrt(width) if config.scale_embedding else 1.0,
             positions=_positions(config, weights, variant, f"{name}.embed_positions.weight"),
@@ -89,7 +68,34 @@ def describe(config: Any, weights: Weights) -> Architecture:
     if "final_logits_bias" in weights and config.model_type != "m2m_100":
         row = weights.get("final_logits_bias", 1, vocab_size).load()[0]
         bias = Weight.of("final_logits_bias", row.clone()) if row.any() else None
-    return Architecture(decoder, Linear("lm_head", weights.head(decoder.embedding), bias), encoder)
+    return Architecture(decoder, Linear("lm_head", weights.head(decoder.table), bias), encoder)
+
+
+def layers(config: Any, weights: Weights, side: str, *, key_bias: bool) -> tuple[Layer, ...]:
+    """Those of the "encoder" or the "decoder". Whisper has the same, with no bias on its keys."""
+    width, heads = config.d_model, getattr(config, f"{side}_attention_heads")
+    inner, size = getattr(config, f"{side}_ffn_dim"), width // heads
+
+    def attention(name: str) -> Attention:
+        query, key, value, output = (
+            weights.linear(f"{name}.{part}_proj", width, width, bias=key_bias or part != "k")
+            for part in ("q", "k", "v", "out")
+        )
+        norm = weights.layer_norm(f"{name}_layer_norm", width, EPSILON)
+        return Attention(norm, query, key, value, output, heads, heads, size, size**-0.5)
+
+    def layer(name: str) -> Layer:
+        block = FeedForward(
+            weights.layer_norm(f"{name}.final_layer_norm", width, EPSILON),
+            up=weights.linear(f"{name}.fc1", width, inner, bias=True),
+            down=weights.linear(f"{name}.fc2", inner, width, bias=True),
+            activation=activation(config.activation_function),
+        )
+        cross = attention(f"{name}.encoder_attn") if side == "decoder" else None
+        return Layer(attention(f"{name}.self_attn"), block, cross)
+
+    depth = getattr(config, f"{side}_layers")
+    return tuple(layer(f"model.{side}.layers.{index}") for index in range(depth))
 
 
 def _positions(config: Any, weights: Weights, variant: Variant, name: str) -> PositionTable:

@@ -60,4 +60,4 @@ def describe(config: Any, weights: Weights) -> Architecture:
         positions=PositionTable(weights.get("transformer.wpe.weight", config.n_positions, width)),
         final_norm=norm("transformer.ln_f"),
     )
-    return Architecture(decoder, Linear("lm_head", weights.head(decoder.embedding)))
+    return Architecture(decoder, Linear("lm_head", weights.head(decoder.table)))

@@ -69,7 +69,7 @@ def describe(config: Any, weights: Weights) -> Architecture:
         rotary=_rotary(config, size),
         final_norm=norm("model.norm"),
     )
-    return Architecture(decoder, Linear("lm_head", weights.head(decoder.embedding)))
+    return Architecture(decoder, Linear("lm_head", weights.head(decoder.table)))
 
 
 def _window(config: Any, index: int) -> int | None:

@@ -71,4 +71,4 @@ def describe(config: Any, weights: Weights) -> Architecture:
     encoder = stack("encoder", config.num_layers)
     decoder = stack("decoder", config.num_decoder_layers)
     scale = width**-0.5 if getattr(config, "scale_decoder_outputs", False) else 1.0
-    return Architecture(decoder, Linear("lm_head", weights.head(decoder.embedding)), encoder, scale)
+    return Architecture(decoder, Linear("lm_head", weights.head(decoder.table)), encoder, scale)

@@ -66,16 +66,16 @@ class Weights:
     def rms_norm(self, name: str, size: int, epsilon: float) -> Norm:
         return Norm(self.get(f"{name}.weight", size), None, epsilon)
 
-    def embedding(self, names: Sequence[str], *shape: int) -> Weight:
+    def embedding(self, names: Sequence[str], *shape: int, head: str = _HEAD) -> Weight:
         """The first of `names` in the file, which keeps any one of a set of tied weights."""
-        choices = [*names, _HEAD] if self._tied_head else names
+        choices = [*names, head] if self._tied_head else names
         return self._table(next((name for name in choices if name in self), names[0]), shape)
 
-    def head(self, embedding: Weight) -> Weight:
+    def head(self, embedding: Weight, name: str = _HEAD) -> Weight:
         """The file's own head if it has one, whatever the config says of tying."""
-        if self._tied_head and _HEAD not in self:
+        if self._tied_head and name not in self:
             return embedding
-        return self._table(_HEAD, embedding.shape)
+        return self._table(name, embedding.shape)
 
     def _table(self, name: str, shape: tuple[int, ...]) -> Weight:
         """Equal tables are tied, and so stored once."""

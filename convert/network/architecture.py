@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -70,6 +71,7 @@ class Attention:
     key_norm: Norm | None = None
     relative_bias: RelativeBias | None = None
     window: int | None = None  # how many tokens each one sees, itself included
+    alignment_heads: tuple[int, ...] = ()  # of cross-attention: those that follow the audio's time
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,10 +101,32 @@ class PositionTable:
 
 
 @dataclass(frozen=True, eq=False)
+class Convolution:
+    """Over time, as a linear layer on each frame joined with its two neighbours. GELU follows."""
+
+    linear: Linear
+    stride: int
+
+
+@dataclass(frozen=True, eq=False)
+class FrontEnd:
+    """What a speech encoder has in place of token embeddings."""
+
+    mel_bands: int
+    convolutions: tuple[Convolution, ...]
+    positions: Weight  # [the encoder's fixed length, width]
+
+    @property
+    def frames(self) -> int:
+        """Of the spectrogram that it takes."""
+        return self.positions.shape[0] * math.prod(x.stride for x in self.convolutions)
+
+
+@dataclass(frozen=True, eq=False)
 class Stack:
     """An encoder or a decoder."""
 
-    embedding: Weight
+    embedding: Weight | FrontEnd
     layers: tuple[Layer, ...]
     max_positions: int | None = None
     embedding_scale: float = 1.0
@@ -111,6 +135,12 @@ class Stack:
     embedding_norm: Norm | None = None
     norm_first: bool = True  # before each block; otherwise after its residual sum
     final_norm: Norm | None = None
+
+    @property
+    def table(self) -> Weight:
+        """The token embeddings of a stack that reads tokens."""
+        assert isinstance(self.embedding, Weight)
+        return self.embedding
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +153,15 @@ class Architecture:
     @property
     def stacks(self) -> list[Stack]:
         return [stack for stack in (self.encoder, self.decoder) if stack is not None]
+
+    @property
+    def tables(self) -> list[Weight]:
+        return [stack.embedding for stack in self.stacks if isinstance(stack.embedding, Weight)]
+
+    @property
+    def front_end(self) -> FrontEnd | None:
+        first = self.stacks[0].embedding
+        return first if isinstance(first, FrontEnd) else None
 
     @property
     def cross_attentions(self) -> list[Attention]:

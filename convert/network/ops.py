@@ -50,6 +50,12 @@ class Ops(Protocol):
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor: ...
 
+    def with_neighbours(self, x: Tensor, stride: int) -> Tensor:
+        """Every `stride`th frame along axis 1, joined with the one before and the one after it.
+
+        Zeros lie beyond both ends.
+        """
+
     def cos_sin(self, positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
         """Of the products of integer `positions` and `frequencies`."""
 
@@ -60,5 +66,9 @@ class Ops(Protocol):
         self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, attention: Attention
     ) -> Tensor:
         """`query` and the result are [batch, tokens, heads * head size]; `key` and `value` are
-        [batch, kv heads, slots, head size]; `bias` is [batch or 1, heads or 1, tokens, slots].
+        [batch, kv heads, slots, head size]; `bias` is [batch or 1, heads or 1, tokens, slots],
+        or None.
         """
+
+    def alignment_scores(self, query: Tensor, key: Tensor, attention: Attention) -> Tensor:
+        """What `attend` takes the softmax of, as [batch, alignment heads, tokens, slots]."""

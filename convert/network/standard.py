@@ -16,43 +16,58 @@ class StandardGraphs:
         self._ops = ops
         self._architecture = architecture
 
-    def encoder(self, ids: Tensor, mask: Tensor) -> list[Tensor]:
-        assert self._architecture.encoder is not None
-        return [transformer.encode(self._ops, self._architecture.encoder, ids, mask)]
+    def encoder(self, source: Tensor, *mask: Tensor) -> list[Tensor]:
+        """Token ids come with a mask, here and in the other graphs. A spectrogram has none."""
+        stack = self._architecture.encoder
+        assert stack is not None
+        if self._architecture.front_end:
+            return [transformer.encode_audio(self._ops, stack, source)]
+        return [transformer.encode(self._ops, stack, source, *mask)]
 
     def decoder_init(self, ids: Tensor, *inputs: Tensor) -> list[Tensor]:
         if self._architecture.encoder is None:
             return self.decoder_with_past(ids, *inputs)
-        encoded, source_mask = inputs
+        encoded, *mask = inputs
         cross = transformer.cross_cache(self._ops, self._architecture, encoded)
-        logits, *own = self._after_source(ids, source_mask, [], cross)
+        source = self._source(ids, cross, *mask)
+        logits, *own = self._after_source(ids, [], source)
         layers = zip(own[::2], own[1::2], cross[::2], cross[1::2], strict=True)
-        return [logits, *chain.from_iterable(layers)]
+        alignment = [self._ops.concat(source.alignments, 1)] if source.alignments else []
+        return [logits, *chain.from_iterable(layers), *alignment]
 
-    def decoder_with_past(self, ids: Tensor, mask: Tensor, *inputs: Tensor) -> list[Tensor]:
+    def decoder_with_past(self, ids: Tensor, *inputs: Tensor) -> list[Tensor]:
         ops = self._ops
         if self._architecture.encoder is not None:
-            own = [cached for index, cached in enumerate(inputs) if index % 4 < 2]
-            cross = [cached for index, cached in enumerate(inputs) if index % 4 >= 2]
-            return self._after_source(ids, mask, own, cross)
-        positions, *past = inputs
+            masks = 0 if self._architecture.front_end else 1
+            own = [cached for index, cached in enumerate(inputs[masks:]) if index % 4 < 2]
+            cross = [cached for index, cached in enumerate(inputs[masks:]) if index % 4 >= 2]
+            return self._after_source(ids, own, self._source(ids, cross, *inputs[:masks]))
+        mask, positions, *past = inputs
         distances = distances_between(ops, positions, self._positions_in(mask))
         biases = Biases(ops, distances, causal=True, padding=padding_bias(ops, mask, ids))
         return self._decode(ids, positions, biases, past, None)
 
-    def forward(self, ids: Tensor, mask: Tensor, *target: Tensor) -> list[Tensor]:
+    def forward(self, first: Tensor, *inputs: Tensor) -> list[Tensor]:
         """The whole model with no cache: the logits, then the encoder's output if there is one."""
         if self._architecture.encoder is None:
-            return self.decoder_init(ids, mask, self._positions_in(mask))[:1]
-        (encoded,) = self.encoder(ids, mask)
-        return [self.decoder_init(target[0], encoded, mask)[0], encoded]
+            (mask,) = inputs
+            return self.decoder_init(first, mask, self._positions_in(mask))[:1]
+        *mask, target = inputs
+        (encoded,) = self.encoder(first, *mask)
+        return [self.decoder_init(target, encoded, *mask)[0], encoded]
+
+    def _source(
+        self, ids: Tensor, cross: Sequence[Tensor], mask: Tensor = None
+    ) -> transformer.Source:
+        bias = None if mask is None else padding_bias(self._ops, mask, ids)
+        return transformer.Source(cross, bias)
 
     def _positions_in(self, mask: Tensor) -> Tensor:
         ops = self._ops
         return ops.multiply(ops.add(ops.running_sum(mask), -1), mask)
 
     def _after_source(
-        self, ids: Tensor, source_mask: Tensor, past: Sequence[Tensor], cross: Sequence[Tensor]
+        self, ids: Tensor, past: Sequence[Tensor], source: transformer.Source
     ) -> list[Tensor]:
         ops = self._ops
         positions = slots = ops.indices(ids, 1)
@@ -60,7 +75,6 @@ class StandardGraphs:
             positions = ops.add(positions, ops.length(past[0], 2))
             slots = ops.concat([ops.indices(past[0], 2), positions], 1)
         biases = Biases(ops, distances_between(ops, positions, slots), causal=True)
-        source = transformer.Source(cross, padding_bias(ops, source_mask, ids))
         return self._decode(ids, positions, biases, past, source)
 
     def _decode(

@@ -73,6 +73,10 @@ class TorchOps(ABC):
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return torch.cat(list(parts), axis)
 
+    def with_neighbours(self, x: Tensor, stride: int) -> Tensor:
+        x = functional.pad(x, (0, 0, 1, 1))
+        return torch.cat([x[:, :-2:stride], x[:, 1:-1:stride], x[:, 2::stride]], 2)
+
     def cos_sin(self, positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
         angles = positions * frequencies
         return angles.cos(), angles.sin()
@@ -91,3 +95,8 @@ class TorchOps(ABC):
             query, key, value, bias, scale=attention.scale, enable_gqa=grouped
         )
         return mixed.transpose(1, 2).flatten(2)
+
+    def alignment_scores(self, query: Tensor, key: Tensor, attention: Attention) -> Tensor:
+        query = torch.unflatten(query * attention.scale, 2, (attention.heads, attention.head_size))
+        scores = [query[:, :, head] @ key[:, head].mT for head in attention.alignment_heads]
+        return torch.stack(scores, 1)

@@ -1,9 +1,9 @@
 """The transformer. Every family, format and layout is built from these functions."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from convert.network.architecture import Architecture, Attention, FeedForward, Norm, Stack
+from convert.network.architecture import Architecture, Attention, FeedForward, FrontEnd, Norm, Stack
 from convert.network.biases import Biases, distances_between, padding_bias
 from convert.network.ops import Ops, Tensor
 
@@ -19,6 +19,7 @@ class Source:
 
     cache: Sequence[Tensor]  # each layer's keys, then its values
     bias: Tensor
+    alignments: list[Tensor] = field(default_factory=list)  # the layers add their alignment scores
 
 
 def encode(ops: Ops, stack: Stack, ids: Tensor, mask: Tensor) -> Tensor:
@@ -28,6 +29,15 @@ def encode(ops: Ops, stack: Stack, ids: Tensor, mask: Tensor) -> Tensor:
         return attend_to_all(ops, biases.of(attention), attention, query, key, value)
 
     return run_stack(ops, stack, ids, positions, attend, None)
+
+
+def encode_audio(ops: Ops, stack: Stack, features: Tensor) -> Tensor:
+    """A spectrogram has a fixed length, so nothing is masked."""
+
+    def attend(_: int, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return attend_to_all(ops, None, attention, query, key, value)
+
+    return run_stack(ops, stack, features, None, attend, None)
 
 
 def encoder_context(
@@ -136,6 +146,8 @@ def scaled(ops: Ops, x: Tensor, scale: float) -> Tensor:
 
 
 def embed(ops: Ops, stack: Stack, ids: Tensor, positions: Tensor) -> Tensor:
+    if isinstance(stack.embedding, FrontEnd):
+        return _convolve(ops, stack.embedding, features=ids)
     x = scaled(ops, ops.embed(stack.embedding, ids), stack.embedding_scale)
     if (table := stack.positions) is not None:
         if table.padding_id is not None:
@@ -150,6 +162,15 @@ def rotation_at(ops: Ops, stack: Stack, positions: Tensor) -> Rotation | None:
         return None
     cos, sin = ops.cos_sin(ops.unsqueeze(positions, 2), ops.constant(stack.rotary.frequencies))
     return scaled(ops, cos, stack.rotary.scale), scaled(ops, sin, stack.rotary.scale)
+
+
+def _convolve(ops: Ops, front_end: FrontEnd, features: Tensor) -> Tensor:
+    """As matmuls, which can be quantized like any other, and need no cuDNN on a GPU."""
+    x = ops.permute(features, (0, 2, 1))
+    for convolution in front_end.convolutions:
+        (y,) = ops.linears(ops.with_neighbours(x, convolution.stride), [convolution.linear])
+        x = ops.activate(y, "gelu")
+    return ops.add(x, ops.constant(front_end.positions))
 
 
 def _before_block(ops: Ops, stack: Stack, x: Tensor, norm: Norm) -> Tensor:
@@ -167,6 +188,8 @@ def _cross_attention(
 ) -> Tensor:
     (query,) = ops.linears(x, [attention.query])
     key, value = source.cache[2 * index : 2 * index + 2]
+    if attention.alignment_heads:
+        source.alignments.append(ops.alignment_scores(query, key, attention))
     attended = ops.attend(query, key, value, source.bias, attention)
     return ops.linears(attended, [attention.output])[0]
 

@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
-from convert.case import Case
+from convert.case import Case, request_for
 from convert.parity.report import Check
-from convert.parity.tensors import request_for
 
 _AMONG_THE_BEST = 8
 _LEAST_SHARE = 0.5  # a sound draft is near 1, and a ruined one near 0

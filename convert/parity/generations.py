@@ -1,31 +1,51 @@
 """Whole generations against eager mode's."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from convert.parity.reference import Generation
 from convert.parity.report import Check
-from runtime.decoding.search import Hypothesis
-from runtime.model import Model
+from runtime.bundle.manifest import Manifest
+from runtime.core.options import UNSUPPORTED
 
 
-def search_ids(model: Model, inputs: list[list[int]], options: dict[str, Any]) -> list[Hypothesis]:
-    """By the route that `generate` takes, shortlists included."""
-    masks = [[1] * len(ids) for ids in inputs]
-    return [
-        best for best, *_ in model.search(inputs, scored=False, attention_mask=masks, **options)
-    ]
+class Output(NamedTuple):
+    token_ids: list[int]
+    score: float
+
+
+Search = Callable[[list[Any], dict[str, Any]], list[Output]]  # from prompts and options
+
+
+def short_options(manifest: Manifest, beams: int, new_tokens: int) -> dict[str, Any]:
+    """The checkpoint's own defaults, made short and deterministic."""
+    positions = manifest.network.target_positions
+    options = {
+        "max_new_tokens": min(new_tokens, positions // 2) if positions else new_tokens,
+        "num_beams": beams,
+    }
+    if manifest.speech is not None:
+        return options
+    # Naming these spares a multilingual model the need for a target language.
+    named = ("forced_bos_token_id", "decoder_start_token_id")
+    return {name: manifest.generation.get(name) for name in named} | {
+        **{name: None for name in UNSUPPORTED if name in manifest.generation},
+        **options,
+        "num_return_sequences": 1,
+        "do_sample": False,
+        "stop_strings": None,
+    }
 
 
 def compare_generations(
-    model: Model, expected: Sequence[Generation], what: str, tolerance: float
+    search: Search, expected: Sequence[Generation], what: str, tolerance: float
 ) -> tuple[Check, int]:
     """Generate from each input alone and from all in a batch. Also counts the ties."""
-    options, inputs = expected[0].options, [generation.ids for generation in expected]
-    found = [best for ids in inputs for best in search_ids(model, [ids], options)]
-    found += search_ids(model, inputs, options) if len(inputs) > 1 else []
+    options, prompts = expected[0].options, [generation.prompt for generation in expected]
+    found = [best for prompt in prompts for best in search([prompt], options)]
+    found += search(prompts, options) if len(prompts) > 1 else []
     same, ties, failure = 0, 0, None
     for want, got in zip([*expected, *expected], found, strict=False):
         if got.token_ids == want.tokens:

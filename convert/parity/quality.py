@@ -1,23 +1,13 @@
 """The quality gate: how far a low-precision bundle's predictions are from the fp32 model's."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from convert.case import Case
-from convert.parity import samples
-from convert.parity.reference import Reference
+from convert.case import Case, request_for
 from convert.parity.report import Check
-from convert.parity.samples import Inputs
-from convert.parity.tensors import request_for
-from runtime.bundle.manifest import Network, Precision
-from runtime.inputs.forms import Input
-
-_OUTPUT_TOKENS = 32
-_INPUT_TOKENS = 256
-_MEASURED_TOKENS = 1536  # every layer's activations are held for these, until the backward pass
-_GATED_TOKENS = 4096
+from runtime.bundle.manifest import Precision
 
 
 class Gate(NamedTuple):
@@ -33,31 +23,6 @@ GATES: dict[Precision, Gate] = {
 }
 # A GPTQ or AWQ checkpoint's weights are kept, and the fast kernels round only their inputs.
 AS_STORED_GATE = Gate(0.05, 0.85)
-
-
-def natural_cases(
-    inputs: Inputs,
-    reference: Callable[[], Reference],
-    network: Network,
-    own: Sequence[Input],
-    *,
-    held_out: bool,
-) -> list[Case]:
-    """Sequences like those that the model will see: prompts, or sources with their outputs.
-
-    Calibration takes every other text, and the gate takes them all, the others first.
-    """
-    items: Sequence[Input] = own or samples.SAMPLES + samples.PROSE
-    items = [*items[1::2], *items[::2]] if held_out else items[::2]
-    prompts: list[list[int]] = []
-    for item in items:
-        more = [*prompts, inputs.prompt(item, _INPUT_TOKENS)]
-        if len(more) * max(map(len, more)) <= (_GATED_TOKENS if held_out else _MEASURED_TOKENS):
-            prompts = more
-    if not network.has_encoder:
-        return [Case([], ids) for ids in prompts]
-    length = min(_OUTPUT_TOKENS, (network.target_positions or 1 << 30) - 1)
-    return [Case(*pair) for pair in zip(prompts, reference().outputs(prompts, length), strict=True)]
 
 
 def compare_quality(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from convert.case import Case
+from convert.case import Case, source_inputs
 from convert.checkpoint.source import Checkpoint
 from convert.errors import reading
 from runtime.backends.fast.kv_cache import cache_names
@@ -29,7 +29,7 @@ _PLAIN_GENERATION = {
 
 @dataclass(frozen=True)
 class Generation:
-    ids: list[int]  # the input
+    prompt: Any  # token ids, or audio
     options: dict[str, Any]
     tokens: list[int]
     step_scores: list[Array]  # greedy: each step's processed logits, to tell a tie from a fault
@@ -77,7 +77,7 @@ class Reference:
         targets, mask = map(torch.from_numpy, pad_right([case.target for case in cases]))
         inputs = {"input_ids": targets, "attention_mask": mask}
         if self._has_encoder:
-            inputs = _padded([case.source for case in cases]) | {"decoder_input_ids": targets}
+            inputs = _sources(cases) | {"decoder_input_ids": targets}
         logits = self.model(**inputs, use_cache=False).logits
         return [row[: len(case.target)].clone() for row, case in zip(logits, cases, strict=True)]
 
@@ -106,12 +106,14 @@ class Reference:
         ).sequences.tolist()
         return [[start, *takewhile(lambda token: token not in ends, rest)] for start, *rest in rows]
 
-    def generate(self, ids: list[int], options: dict[str, Any]) -> Generation:
-        output = self._generate(**_padded([ids]), output_scores=True, **options)
-        tokens = output.sequences[0, 1 if self._has_encoder else len(ids) :].tolist()
+    def generate(self, prompt: Any, options: dict[str, Any]) -> Generation:
+        output = self._generate(**_padded([prompt]), output_scores=True, **options)
+        tokens = output.sequences[0, 1 if self._has_encoder else len(prompt) :].tolist()
         if options["num_beams"] > 1:
-            return Generation(ids, options, tokens, [], float(output.sequences_scores[0]))
-        return Generation(ids, options, tokens, [step[0].numpy() for step in output.scores], None)
+            return Generation(prompt, options, tokens, [], float(output.sequences_scores[0]))
+        return Generation(
+            prompt, options, tokens, [step[0].numpy() for step in output.scores], None
+        )
 
     def _generate(self, **arguments: Any) -> Any:
         with reading("the generation settings with transformers"), warnings.catch_warnings():
@@ -124,9 +126,7 @@ class Reference:
         target = torch.tensor([case.target])
         if not self._has_encoder:
             return self.model(input_ids=target, **more)
-        source = torch.tensor([case.source])
-        mask = torch.ones_like(source)
-        return self.model(input_ids=source, attention_mask=mask, decoder_input_ids=target, **more)
+        return self.model(**_sources([case]), decoder_input_ids=target, **more)
 
     def _new_cache(self) -> Any:
         """Unlike the model's own, it keeps tokens beyond a window, and fits any decoder's depth."""
@@ -142,6 +142,10 @@ def _reach(config: Any) -> int:
     parts = filter(None, (getattr(config, name, None) for name in config.sub_configs))
     own = window or getattr(config, "relative_attention_max_distance", None) or 0
     return max([own, *map(_reach, parts)])
+
+
+def _sources(cases: Sequence[Case]) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(array) for name, array in source_inputs(cases).items()}
 
 
 def _padded(rows: Sequence[list[int]]) -> dict[str, torch.Tensor]:

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from convert.case import Case
+from convert.case import Case, request_for
 from convert.parity.report import Check
 from runtime.core.arrays import Array, log_sum_exp
-from runtime.core.options import Options
 from runtime.core.request import Request
 from runtime.core.scores import Scores
 
@@ -22,19 +21,15 @@ def scored_positions(case: Case) -> list[int]:
     return list(range(max(0, len(case.target) - 1 - CACHED_STEPS), len(case.target)))
 
 
-def request_for(case: Case) -> Request:
-    return Request(case.source, case.target[:1], 1, len(case.target) + 1, Options())
-
-
 def run_cases(backend: Any, cases: Sequence[Case]) -> list[Tensors]:
     """Take the cases through a backend together, as decoding would."""
     batch = backend.open()
     requests = [request_for(case) for case in cases]
     found: dict[Request, Tensors] = {request: {} for request in requests}
-    if cases[0].source:
+    if requests[0].source_length:
         encoded = backend.encode(requests)
         for request, states in zip(requests, encoded, strict=True):
-            found[request]["last_hidden_state"] = states[: len(request.source)]
+            found[request]["last_hidden_state"] = states[: request.source_length]
     batch.admit(requests)
     steps = {
         request: request.tree.chain(case.target)[scored_positions(case)[0] :]
@@ -43,10 +38,14 @@ def run_cases(backend: Any, cases: Sequence[Case]) -> list[Tensors]:
     logits: dict[Request, list[Array]] = {request: [] for request in requests}
     while steps:
         asks = {request: [nodes.pop(0)] for request, nodes in steps.items()}
-        for request, (scores,) in batch.step(asks).items():
-            logits[request].append(_checked_logits(scores))
+        for request, (own,) in batch.step(asks).items():
+            logits[request].append(_checked_logits(own))
         for request in [request for request, nodes in steps.items() if not nodes]:
             found[request] |= batch.tensors(request) | {"logits": np.stack(logits[request])}
+            if request.features:
+                tokens = cases[requests.index(request)].target
+                scores = batch.align(request, tokens)
+                found[request]["alignment"] = np.exp(scores - log_sum_exp(scores)[..., None])
             batch.release(request)
             del steps[request]
     return list(found.values())
@@ -126,11 +125,12 @@ def _kind(name: str) -> tuple[str, str]:
         "cross": ("decoder_init", "cross-attention KV cache"),
         "present": ("decoder_with_past", "self-attention KV cache"),
         "logits": ("decoder_with_past", "logits of cached steps"),
+        "alignment": ("decoder", "attention for word times"),
     }[name.partition(".")[0]]
 
 
 def _in_order(names: set[str]) -> list[str]:
-    stages = ["last_hidden_state", "cross", "present", "logits"]
+    stages = ["last_hidden_state", "cross", "present", "logits", "alignment"]
 
     def place(name: str) -> tuple[int, int, str]:
         stage, *rest = name.split(".")

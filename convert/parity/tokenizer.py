@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
+import transformers
+
 from convert.checkpoint.tokenizers.loading import SourceTokenizer
 from convert.checkpoint.tokenizers.probes import probe_texts, vocabulary_ids
 from convert.parity.conversations import CONVERSATIONS
@@ -94,11 +96,14 @@ def _text_differences(theirs: Any, ours: Tokenizer, texts: list[str]) -> Iterato
     if not getattr(theirs, "separate_vocabs", False):  # Marian's, whose ids these would be
         rows += vocabulary_ids(theirs)
     special = {*ours.special, *theirs.all_special_ids}
+    # Whisper's own `decode` also cuts out prompts and timestamps, which `transcribe` does by id.
+    is_whisper = isinstance(theirs, transformers.WhisperTokenizer)
+    decode = (transformers.TokenizersBackend if is_whisper else type(theirs)).decode
     for ids in rows:
         # With no special token among them, the default must lose nothing either.
         is_plain = special.isdisjoint(ids) and ours.spec.kind != "bytes"
         for skips in (True, False, *[None] * is_plain):
-            want = theirs.decode(ids, skip_special_tokens=bool(skips))
+            want = decode(theirs, ids, skip_special_tokens=bool(skips))
             got = ours.decode(ids, options=Options(skip_special_tokens=skips))
             if want != got:
                 yield f"The tokenizer decodes {ids[:20]} as {got[:60]!r}, not {want[:60]!r}."

@@ -85,7 +85,7 @@ def choose_plan(
         for group, found in calibrated.items()
         if (level := chosen.get(group, precision)) in found.roundings
     }
-    shortlists = precision not in FLOAT_TYPES and _has_a_large_head(architecture)
+    shortlists = precision not in FLOAT_TYPES and _gains_from_a_shortlist(architecture)
     if shortlists:
         roundings[head.name + INT4_HEAD] = calibrated[(head,)].roundings["int4"]
     return Plan(
@@ -113,20 +113,31 @@ def exact_plan(architecture: Architecture, case: Case) -> Plan:
     head = architecture.head.weight
     if not _has_a_large_head(architecture):
         return Plan()
+    shortlists = _gains_from_a_shortlist(architecture)
     draft = Plan(
         "int8",
         exceptions={head.name: "int4"},
-        wide_tables=frozenset([head.name, architecture.decoder.embedding.name]),  # not copied
+        wide_tables=frozenset([head.name, architecture.decoder.table.name]),  # not copied
         roundings=fit_draft(architecture, case),
         is_draft=True,
-        shortlists=True,
+        shortlists=shortlists,
     )
-    return Plan(draft=draft, shortlists=head.shape[1] <= WIDEST_BOUNDED_HEAD)
+    return Plan(
+        draft=draft,
+        shortlists=shortlists and head.shape[1] <= WIDEST_BOUNDED_HEAD,
+        # The copy is a large part of a small Whisper, and gains little once steps verify proposals.
+        shares_tied_head=architecture.front_end is not None,
+    )
 
 
 def wide_tables(architecture: Architecture) -> frozenset[str]:
-    tables = {architecture.head.weight, *(stack.embedding for stack in architecture.stacks)}
+    tables = {architecture.head.weight, *architecture.tables}
     return frozenset(table.name for table in tables if table.load().abs().max() > FP16_LIMIT)
+
+
+def _gains_from_a_shortlist(architecture: Architecture) -> bool:
+    """Whisper's timestamp rules and thresholds need probabilities at every step."""
+    return _has_a_large_head(architecture) and architecture.front_end is None
 
 
 def _has_a_large_head(architecture: Architecture) -> bool:

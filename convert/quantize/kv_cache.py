@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from convert.case import Case
-from convert.network.architecture import Architecture, Attention
+from convert.network.architecture import Architecture, Attention, Stack
 from convert.quantize.observed import CacheHook, ObservedOps
 from convert.quantize.plan import CacheScales
 
@@ -40,7 +40,7 @@ def fit_cache(architecture: Architecture, cases: Sequence[Case], most_loss: floa
         peaks[attention] = torch.maximum(found, peaks.get(attention, found))
         return key, value
 
-    _log_probs(architecture, [_random_case(architecture)], measure)
+    _log_probs(architecture, [_random_case(architecture, cases[0])], measure)
     exact = _log_probs(architecture, cases, measure)
     for chosen in filter(None, (_cached(architecture), architecture.cross_attentions)):
         scales = {attention.output.name: _scales(peaks[attention]) for attention in chosen}
@@ -73,13 +73,16 @@ def _rounded(x: Tensor, scales: Tensor) -> Tensor:
     return (x / scales[:, None]).round_().clamp_(-128, 127).mul_(scales[:, None])
 
 
-def _random_case(architecture: Architecture) -> Case:
-    """Tokens from all over the vocabulary, which no sample of text has."""
-    rng, ids = random.Random(0), []
-    for stack in architecture.stacks:
+def _random_case(architecture: Architecture, like: Case) -> Case:
+    """Tokens from all over the vocabulary, which no sample has. Any audio stays as it is."""
+    rng = random.Random(0)
+
+    def tokens(stack: Stack) -> list[int]:
         count = min(_RANDOM_TOKENS, stack.max_positions or _RANDOM_TOKENS)
-        ids.append(rng.choices(range(stack.embedding.shape[0]), k=count))
-    return Case(ids[0] if architecture.encoder else [], ids[-1])
+        return rng.choices(range(stack.table.shape[0]), k=count)
+
+    source = tokens(architecture.stacks[0]) if like.source else []
+    return like._replace(source=source, target=tokens(architecture.decoder))
 
 
 def _cached(architecture: Architecture) -> list[Attention]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from convert.case import Case
+from convert.case import Case, source_inputs
 from convert.network.architecture import Architecture, Attention, Linear, join
 from convert.network.standard import StandardGraphs
 from convert.network.torch_ops import TorchOps
@@ -30,7 +30,7 @@ class ObservedOps(TorchOps):
         targets, mask = map(torch.from_numpy, pad_right([case.target for case in cases]))
         inputs = [targets, mask]
         if architecture.encoder is not None:
-            inputs = [*map(torch.from_numpy, pad_right([case.source for case in cases])), targets]
+            inputs = [*map(torch.from_numpy, source_inputs(cases).values()), targets]
         logits: Tensor = StandardGraphs(self, architecture).forward(*inputs)[0]
         return logits
 

@@ -39,6 +39,7 @@ class Plan:
     draft: "Plan | None" = None  # for the draft model, a quantized copy of the decoder
     is_draft: bool = False  # it shares the model's KV cache, and only proposes tokens
     shortlists: bool = False  # the CPU's step can give the best few tokens in place of scores
+    shares_tied_head: bool = False  # the CPU keeps no packed copy of it; for fp32
     # For an int8 KV cache on the CPU, by the name of each attention's output layer, once folded.
     cache_scales: dict[str, CacheScales] = field(default_factory=dict)
 

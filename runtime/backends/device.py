@@ -147,6 +147,8 @@ class Cpu(Device):
         options.add_session_config_entry("session.intra_op.spin_duration_us", "300")
         if graph.stem in _RUN_ONCE:  # another session is next, and needs the cores
             options.add_session_config_entry("session.force_spinning_stop", "1")
+            # A buffer that is planned for reuse is held until then, which takes half as much again.
+            options.enable_mem_reuse = False
         for name, value in self._shared.items():
             options.add_initializer(name, value)
         with private_weights(options, self._weight_files):

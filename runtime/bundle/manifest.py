@@ -10,6 +10,7 @@ from runtime.text.spec import TokenizerSpec
 
 FORMAT_VERSION = 2
 MANIFEST = "tercet.json"
+MEL_FILTERS = "mel_filters.npy"
 
 Format = Literal["onnx", "torchscript"]
 Layout = Literal["fast", "standard"]
@@ -54,7 +55,7 @@ class Network(msgspec.Struct):
     """What the runtime must know of a model's shape."""
 
     vocab_size: Size
-    source_vocab_size: Size | None  # None for a decoder-only model
+    source_vocab_size: Size | None  # None for a decoder-only model, and for a speech model
     source_positions: Size | None  # None where no table limits the length
     target_positions: Size | None
     self_cache: CacheShape | None = None  # None for graphs that were traced
@@ -63,10 +64,11 @@ class Network(msgspec.Struct):
     sliding_window: int | None = None  # the widest, if any layer has one
     attention_heads: Size | None = None  # the most that any layer has; format 1 does not say
     encoder_stages: int = 0  # 0 if the encoder graph cannot run in chunks
+    mel_bands: Size | None = None  # of the spectrogram that a speech model's encoder takes
 
     @property
     def has_encoder(self) -> bool:
-        return self.source_vocab_size is not None
+        return self.source_vocab_size is not None or self.mel_bands is not None
 
     @property
     def caches(self) -> list[CacheShape]:
@@ -77,6 +79,22 @@ class Network(msgspec.Struct):
             x and replace(x, dtype="float32") for x in (self.self_cache, self.cross_cache)
         )
         return replace(self, self_cache=own, cross_cache=cross)
+
+
+class Speech(msgspec.Struct, kw_only=True):
+    """How a Whisper model reads audio, and the tokens that steer it, by transformers' names."""
+
+    sampling_rate: Size
+    n_fft: Size
+    hop_length: Size
+    no_timestamps_token_id: TokenId  # the no-speech token is before it, and the timestamps after
+    prev_sot_token_id: TokenId
+    max_initial_timestamp_index: int | None
+    median_filter_width: Size
+    languages: dict[str, TokenId]  # by code; none for an English-only model
+    language_names: dict[str, str]  # each name's code
+    tasks: dict[str, TokenId]
+    defaults: dict[str, Any]  # the checkpoint's, for the options of `transcribe`
 
 
 class Probe(msgspec.Struct):
@@ -115,3 +133,4 @@ class Manifest(msgspec.Struct):
     embeddings: Embeddings | None = None
     parity: dict[str, Any] | None = None
     probe: Probe | None = None
+    speech: Speech | None = None

@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
+from runtime.core.request import FEATURES
+
 PAST, PRESENT = "past_key_values", "present"
+ALIGNMENT = "alignment_scores"  # a speech model's own output, in both layouts
 
 
 class Ports(NamedTuple):
@@ -10,7 +13,7 @@ class Ports(NamedTuple):
     outputs: list[str]
 
 
-def standard_ports(layers: int, has_encoder: bool) -> dict[str, Ports]:
+def standard_ports(layers: int, has_encoder: bool, is_speech: bool = False) -> dict[str, Ports]:
     def cache(prefix: str, *sides: str) -> list[str]:
         return [
             f"{prefix}.{layer}{side}.{part}"
@@ -26,14 +29,16 @@ def standard_ports(layers: int, has_encoder: bool) -> dict[str, Ports]:
             "decoder_init": Ports(inputs, outputs),
             "decoder_with_past": Ports(inputs + cache(PAST, ""), outputs),
         }
+    source = [FEATURES] if is_speech else ["input_ids", "attention_mask"]
+    mask = [] if is_speech else ["encoder_attention_mask"]
     return {
-        "encoder": Ports(["input_ids", "attention_mask"], ["last_hidden_state"]),
+        "encoder": Ports(source, ["last_hidden_state"]),
         "decoder_init": Ports(
-            ["input_ids", "encoder_hidden_states", "encoder_attention_mask"],
-            ["logits", *cache(PRESENT, ".decoder", ".encoder")],
+            ["input_ids", "encoder_hidden_states", *mask],
+            ["logits", *cache(PRESENT, ".decoder", ".encoder"), *[ALIGNMENT] * is_speech],
         ),
         "decoder_with_past": Ports(
-            ["input_ids", "encoder_attention_mask", *cache(PAST, ".decoder", ".encoder")],
+            ["input_ids", *mask, *cache(PAST, ".decoder", ".encoder")],
             ["logits", *cache(PRESENT, ".decoder")],
         ),
     }

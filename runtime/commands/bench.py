@@ -12,7 +12,17 @@ from typing import Annotated, Any
 import typer
 
 from runtime.bundle.manifest import Manifest
-from runtime.commands.flags import Encoding, Field, InputFormat, options_from, with_decoding_flags
+from runtime.commands.flags import (
+    TEXT_FLAGS,
+    Device,
+    Encoding,
+    Field,
+    InputFormat,
+    Threads,
+    decoding_flags,
+    options_from,
+)
+from runtime.core.errors import OptionError
 from runtime.jobs.input import InputFile
 from runtime.loading import load
 from runtime.model import Model
@@ -30,29 +40,33 @@ _TEXTS = (
 _ALONE, _IN_BULK, _NEW_TOKENS = 8, 128, 64
 
 
-@with_decoding_flags
+@decoding_flags(TEXT_FLAGS)
 def bench(
     bundle: Annotated[Path, typer.Argument(help="The folder that `convert` wrote.")],
-    input: Annotated[Path | None, typer.Option(help="Your own inputs: text, JSONL or CSV.")] = None,
+    input: Annotated[
+        Path | None, typer.Option(help="Your own inputs: text, JSONL, CSV or audio.")
+    ] = None,
     input_format: InputFormat = None,
     field: Field = None,
     encoding: Encoding = "utf-8",
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    threads: Annotated[int | None, typer.Option(help="Default: the usable cores.")] = None,
+    device: Device = "auto",
+    threads: Threads = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     **flags: Any,
 ) -> None:
     """Time a bundle: loading, one input at a time, and in bulk."""
-    own = InputFile(input, input_format, field, encoding).first_inputs(_IN_BULK) if input else None
-    options = options_from(flags)
-    if "max_length" not in options:
-        options.setdefault("max_new_tokens", _NEW_TOKENS)
+    options = options_from(flags, TEXT_FLAGS)
     start = perf_counter()
     # The inputs repeat, and the prefix cache would flatter their times.
     with load(bundle, device, threads, prefix_cache=False) as model:
         figures = {"device": model.device, "load_seconds": round(perf_counter() - start, 3)}
-        texts = list(islice(cycle(own or _built_in_inputs(model.bundle.manifest)), _IN_BULK))
-        figures |= _measure(model, texts, options)
+        if model.bundle.manifest.speech is not None:
+            figures |= _measure_speech(model, input, options)
+        else:
+            file = InputFile(input, input_format, field, encoding)
+            own = file.first_inputs(_IN_BULK) if input else _built_in_inputs(model.bundle.manifest)
+            short = {} if "max_length" in options else {"max_new_tokens": _NEW_TOKENS}
+            figures |= _measure(model, list(islice(cycle(own), _IN_BULK)), short | options)
     if as_json:
         print(json.dumps(figures, indent=1))
     else:
@@ -65,6 +79,18 @@ def _built_in_inputs(manifest: Manifest) -> Sequence[Any]:
     size = manifest.network.source_vocab_size or manifest.network.vocab_size
     ids = [x for x in range(min(size, 1000)) if x != manifest.generation.get("pad_token_id")]
     return [random.Random(text).choices(ids, k=len(text.split())) for text in _TEXTS]
+
+
+def _measure_speech(model: Model, audio: Path | None, options: dict[str, Any]) -> dict[str, Any]:
+    if audio is None:
+        raise OptionError("This model reads audio. Name a recording with --input.")
+    next(model.stream_segments(audio, **options), None)  # the first call touches cold memory
+    figures = {}
+    for name, batched in (("sequential", False), ("batched", True)):
+        start = perf_counter()
+        duration = model.transcribe(audio, batched=batched, **options).duration
+        figures[f"{name}_times_real_time"] = round(duration / (perf_counter() - start), 1)
+    return figures
 
 
 def _measure(model: Model, texts: list[Any], options: dict[str, Any]) -> dict[str, Any]:

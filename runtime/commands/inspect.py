@@ -25,7 +25,7 @@ def inspect(
 def _facts(bundle: Bundle) -> dict[str, Any]:
     bundle.verify()
     manifest = bundle.manifest
-    languages = manifest.tokenizer.languages
+    languages, speech = manifest.tokenizer.languages, manifest.speech
     return {
         "source": msgspec.to_builtins(manifest.source),
         "format_version": manifest.format_version,
@@ -37,8 +37,8 @@ def _facts(bundle: Bundle) -> dict[str, Any]:
         "graphs": manifest.graphs,
         "bytes": sum(file.size for file in manifest.files.values()),
         "vocab_size": manifest.network.vocab_size,
-        "defaults": manifest.generation,
-        "languages": list(languages.ids) if languages else [],
+        "defaults": manifest.generation | (speech.defaults if speech else {}),
+        "languages": list(speech.languages if speech else languages.ids if languages else []),
         "parity": manifest.parity,
         "devices": _devices(bundle),
     }

@@ -16,5 +16,6 @@ MAX_NEW_TOKENS = 65_536
 MAX_BEAMS = 64
 MAX_QUEUED_INPUTS = 500_000
 MAX_THREADS = 1024
+MAX_AUDIO_HOURS = 48  # of one recording
 
 MAX_LOOKUP_MATCH = 6  # tokens that prompt lookup matches; a longer match is no surer

@@ -164,9 +164,14 @@ def resolve(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Options:
         merged["top_k"] = 0
     for processor in as_list(merged.get("logits_processor")):
         merged.pop(_REPLACED_BY.get(type(processor).__name__, ""), None)
+    return checked(merged, Options)
+
+
+def checked[Struct](settings: Mapping[str, Any], kind: type[Struct]) -> Struct:
+    """A setting that is None takes the struct's default."""
     try:
-        plain = {name: unwrap(value) for name, value in merged.items() if value is not None}
-        return msgspec.convert(plain, Options)
+        plain = {name: unwrap(value) for name, value in settings.items() if value is not None}
+        return msgspec.convert(plain, kind)
     except msgspec.ValidationError as error:
         if isinstance(error.__cause__, OptionError):
             raise error.__cause__ from None

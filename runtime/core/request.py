@@ -13,6 +13,8 @@ from runtime.core.stateful import StatefulProcessor
 from runtime.core.tree import Tree
 
 SCORED_PER_STEP = 64  # of a target's tokens, each of which needs a row of logits
+FEATURES = "input_features"
+FRAMES_PER_POSITION = 2  # of a spectrogram, for each position of the encoder's output
 _LIKELY_OUTPUT = 127
 
 
@@ -22,6 +24,11 @@ class Features:
 
     inputs: Mapping[str, Array]  # by the graph's names, with no batch axis
     length: int  # of the encoder's output
+
+    @classmethod
+    def of_spectrogram(cls, spectrogram: Array) -> Features:
+        """From [mel bands, frames]."""
+        return cls({FEATURES: spectrogram}, spectrogram.shape[1] // FRAMES_PER_POSITION)
 
 
 class Demand(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
+from runtime.core.arrays import Array
 from runtime.core.request import Request
 from runtime.core.scores import Scores
 from runtime.core.tree import Node
@@ -60,6 +61,9 @@ class Batch(Protocol):
         Whatever the KV caches lack, the source or ancestors, is computed on the way. Whatever is
         not an ancestor of an asked node may be forgotten, which is how a request rewinds.
         """
+
+    def align(self, request: Request, tokens: Sequence[int]) -> Array:
+        """A speech model's cross-attention scores, as [alignment heads, tokens, source]."""
 
     def release(self, request: Request) -> None:
         """Free a request's KV cache."""

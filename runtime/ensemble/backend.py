@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
+from runtime.core.arrays import Array
 from runtime.core.request import Request
 from runtime.core.scores import Scores
 from runtime.core.step import Asks, Batch
@@ -103,6 +104,10 @@ class EnsembleBatch:
                     said.append(Opinion(member, found[node], node, penalty))
         combined = iter(self._method(opinions))
         return {request: [next(combined) for _ in nodes] for request, nodes in asks.items()}
+
+    def align(self, request: Request, tokens: Sequence[int]) -> Array:
+        """By the leader alone."""
+        return self._batches[0].align(request.members[0], tokens)
 
     def release(self, request: Request) -> None:
         del self._followers[request]

@@ -9,6 +9,7 @@ from runtime.core.options import Options, as_list, scoring_options
 from runtime.core.request import Request
 from runtime.ensemble.members import Member
 from runtime.inputs.forms import is_token_ids
+from runtime.inputs.speech import SpeechInputs
 
 # The options that shape each member's input. The rest are the leader's, and act once.
 _INPUT_OPTIONS = (
@@ -29,8 +30,11 @@ _LANGUAGES = ("source_lang", "target_lang")
 class EnsembleProcessor:
     def __init__(self, members: Sequence[Member], method: str) -> None:
         self.tokenizer = members[0].processor.tokenizer
+        self.speech = _common_speech(members)
         self._members = members
         self._method = method
+        if self.speech is not None and method not in ("mean", "product"):
+            raise OptionError("Speech models need one vocabulary, and the method mean or product.")
 
     def options(self, given: Mapping[str, Any]) -> Options:
         return self._members[0].processor.options(self._options_of(self._members[0], given))
@@ -119,3 +123,15 @@ class EnsembleProcessor:
             raise OptionError(
                 "union's candidates span vocabularies, so it takes no logits_processor."
             )
+
+
+def _common_speech(members: Sequence[Member]) -> SpeechInputs | None:
+    found = [x.processor.speech for x in members if x.processor.speech]
+    if not found:
+        return None
+    if len(found) < len(members):
+        raise OptionError("An ensemble's members must all read text, or all read audio.")
+    transforms = [x.transform for x in found]
+    if len({(x.rate, x.n_fft, x.hop, x.bands, x.window_frames) for x in transforms}) > 1:
+        raise OptionError("These speech models take different spectrograms.")
+    return replace(found[0], members=len(members), positions=min(x.positions for x in found))

@@ -48,18 +48,18 @@ class Follower:
         self._member = member
         self._leader = leader
         self._start = request.output_start
-        self._root = own.tree.chain(own.prompt[: own.output_start])[-1]
-        self._nodes: dict[Node, Node] = {}
+        self._root = [None, *own.tree.chain(own.prompt[: own.output_start])][-1]
+        self._nodes: dict[Node | None, Node] = {}
 
     def node_for(self, node: Node) -> Node | None:
         """None once the text has outgrown the member's positions."""
         found = self._same_ids(node) if self._member.shares_ids else self._same_text(node)
         positions = self._member.processor.network.target_positions
-        return None if positions and found.position >= positions else found
+        return None if positions and found and found.position >= positions else found
 
-    def _same_ids(self, node: Node) -> Node:
+    def _same_ids(self, node: Node | None) -> Node | None:
         pending = []
-        while node.position >= self._start and node not in self._nodes and node.parent:
+        while node and node.position >= self._start and node not in self._nodes:
             pending.append(node)
             node = node.parent
         found = self._nodes.get(node, self._root)
@@ -67,7 +67,7 @@ class Follower:
             found = self._nodes[link] = self.request.tree.child(found, link.token)
         return found
 
-    def _same_text(self, node: Node) -> Node:
+    def _same_text(self, node: Node) -> Node | None:
         # The tree holds one node per sequence, so the cache keeps the longest common prefix.
         text = self._leader.vocabulary.text_of(tokens_to(node, self._start))
         tokens = self._member.vocabulary.retell(text, at_start=bool(self.request.source))

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from runtime.bundle.folder import Bundle
 from runtime.bundle.manifest import Network
 from runtime.core import limits
 from runtime.core.errors import InputError, OptionError, warn
@@ -25,6 +26,7 @@ from runtime.inputs.forms import (
     token_ids,
 )
 from runtime.inputs.prompts import KEPT, Prompt, PromptBuilder
+from runtime.inputs.speech import SpeechInputs
 from runtime.text import languages
 from runtime.text.tokenizer import Tokenizer
 
@@ -35,6 +37,7 @@ _WATCHED_IDS = ("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "eo
 
 class InputProcessor(Protocol):
     tokenizer: Tokenizer
+    speech: SpeechInputs | None  # if the model reads audio
 
     def options(self, given: Mapping[str, Any]) -> Options:
         """A call's options over the checkpoint's, checked."""
@@ -48,16 +51,31 @@ class InputProcessor(Protocol):
 
 
 class BundleProcessor:
-    def __init__(self, network: Network, tokenizer: Tokenizer, defaults: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        network: Network,
+        tokenizer: Tokenizer,
+        defaults: Mapping[str, Any],
+        speech: SpeechInputs | None = None,
+    ) -> None:
+        self.speech = speech
         self.network = network
         self.tokenizer = tokenizer
         self.defaults = defaults
         self._languages = tokenizer.spec.languages
 
+    @classmethod
+    def of(cls, bundle: Bundle) -> "BundleProcessor":
+        manifest = bundle.manifest
+        tokenizer = Tokenizer(manifest.tokenizer, bundle.file)
+        return cls(manifest.network, tokenizer, manifest.generation, SpeechInputs.of(bundle))
+
     def requests(
         self, items: Sequence[Any], given: Mapping[str, Any], targets: Sequence[Any] | None = None
     ) -> list[Request]:
         """Truncation leaves room for each input's target, if `targets` are to be scored."""
+        if self.speech is not None:
+            raise OptionError("This model reads audio. Call transcribe, or `tercet transcribe`.")
         own_options = options_per_input(given, len(items))
         dealt = {"attention_mask", *(own_options[0] if items else ())}
         common = {name: value for name, value in given.items() if name not in dealt}

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import make_dataclass
 from typing import Any
 
+import msgspec
 import xxhash
 from msgspec.structs import astuple
 
@@ -34,6 +35,11 @@ def job_identity(
     }
 
 
+def settings_hash(models: Sequence[object], options: Mapping[str, Any], format: str) -> str:
+    """For a transcript. It leaves out the option that changes only the speed."""
+    return _hash((models, sorted(x for x in options.items() if x[0] != "batch_size"), format))
+
+
 def bundle_identity(manifest: Manifest) -> object:
     """A later field counts only where it is set, so that an older bundle keeps its hash."""
     fields = {
@@ -42,7 +48,8 @@ def bundle_identity(manifest: Manifest) -> object:
         if name in _FORMAT_1_FIELDS or value
     }
     tokenizer = make_dataclass("TokenizerSpec", fields)(**fields)
-    return manifest.files, manifest.generation, tokenizer
+    speech = [msgspec.to_builtins(manifest.speech)] if manifest.speech else []
+    return manifest.files, manifest.generation, tokenizer, *speech
 
 
 def _hash(value: object) -> str:

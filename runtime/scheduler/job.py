@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runtime.core.request import Request
+from runtime.core.step import Batch
 from runtime.decoding.strategy import Strategy
 
 
@@ -15,6 +16,8 @@ class Job:
     request: Request
     begin: Callable[[Request], Strategy]  # called on admission, so that waiting jobs stay small
     observe: Callable[[Any], None] | None = None  # sees the strategy after each of its steps
+    # Takes each strategy's result, and either ends the job or gives the strategy that comes next.
+    follow: Callable[[Any, Batch], Strategy | None] | None = None
     future: Future[Any] = field(default_factory=Future)  # cancelling it stops the job
     call: object = None  # the same for jobs that were submitted together
 

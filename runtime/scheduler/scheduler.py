@@ -85,8 +85,7 @@ class Scheduler:
     def _workers_for(self, jobs: Sequence[Job]) -> list[Worker]:
         """A call joins whichever side has the cores. The replicas have them only for bulk work."""
         count = len(self._replicas)
-        sequences = sum(job.request.options.width for job in jobs)
-        is_bulk = min(sequences // _SEQUENCES_PER_REPLICA, len(jobs) // 4) >= count
+        is_bulk = self._is_bulk(jobs)
         wanted = self._bulk or (is_bulk and not self._main.unfinished)
         if not (count and wanted and all(self._suits_a_replica(job.request) for job in jobs)):
             return [self._main]
@@ -94,6 +93,14 @@ class Scheduler:
             self._bulk.add(job.future)
             job.future.add_done_callback(self._bulk.discard)
         return self._replicas
+
+    def _is_bulk(self, jobs: Sequence[Job]) -> bool:
+        """A window of audio is work enough for a core, since its encoder is bound by arithmetic."""
+        count = len(self._replicas)
+        if all(job.request.features for job in jobs):
+            return len(jobs) >= count or bool(self._bulk)
+        sequences = sum(job.request.options.width for job in jobs)
+        return min(sequences // _SEQUENCES_PER_REPLICA, len(jobs) // 4) >= count
 
     def _suits_a_replica(self, request: Request) -> bool:
         if request.options.processors:  # a caller's code runs on one thread only

@@ -57,7 +57,10 @@ class Task:
             steps += 1
             if self.job.observe is not None:
                 self.job.observe(self.strategy)
-        self.job.finish(self.strategy.result())
+        if self.job.follow is None:
+            self.job.finish(self.strategy.result())
+        else:
+            self.strategy = self.job.follow(self.strategy.result(), batch) or self.strategy
         return steps
 
     def lose_cache(self) -> None:

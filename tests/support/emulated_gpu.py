@@ -12,7 +12,6 @@ from runtime.core.budget import MemoryBudget
 from runtime.core.optimizations import ALL
 from runtime.inputs.processor import BundleProcessor
 from runtime.model import BundleModel
-from runtime.text.tokenizer import Tokenizer
 
 
 class Binding:
@@ -106,8 +105,6 @@ class EmulatedGpu(Gpu):
 
 def load_on(gpu, folder, cache_bytes=8 << 30):
     bundle = Bundle.open(folder)
-    manifest = bundle.manifest
-    tokenizer = Tokenizer(manifest.tokenizer, bundle.file)
-    processor = BundleProcessor(manifest.network, tokenizer, manifest.generation)
+    processor = BundleProcessor.of(bundle)
     backend = CudaBackend(bundle, gpu, MemoryBudget(cache_bytes), ALL)
     return BundleModel(bundle, backend, processor, ALL)

@@ -12,6 +12,7 @@ from runtime.backends.fast.backend import optimization
 from runtime.backends.fast.cuda import backend as cuda
 from runtime.backends.fast.cuda.gpu import CUDA_PROVIDER, Gpu
 from runtime.bundle.folder import Bundle
+from runtime.bundle.probe import _pattern
 from runtime.core.budget import MemoryBudget
 from runtime.core.optimizations import ALL
 from runtime.core.options import Options
@@ -42,6 +43,8 @@ def take_steps(bundle):
         backend = cuda.CudaBackend(bundle, Gpu(0), MemoryBudget(1 << 30), ALL)
     batch, has_encoder = backend.open(), bundle.manifest.network.has_encoder
     requests = [Request([5] * size * has_encoder, [5], 1, 999, Options()) for size in (3, 4, 5)]
+    for request in requests:
+        request.features = _pattern(backend.network)
     batch.admit(requests)
     chains = {request: request.tree.chain([5] * 140) for request in requests}
     for at in (1, 2, 3, 4, 135, 136, 137):
@@ -51,7 +54,9 @@ def take_steps(bundle):
         if at == 3:
             batch.release(requests[0])
             del chains[requests[0]]
-    if has_encoder:
+    if backend.network.mel_bands:
+        batch.align(requests[1], [5] * 9)
+    elif has_encoder:
         backend.encoder.encode_by_stages(Request([5] * 9, [5], 1, 9, Options()), 3)
     backend.memory.mix([Share(scores.table, [0], [0.0], 1.0)], len(scores.logits()), mean=True)
     return backend.captures.enabled

@@ -33,7 +33,7 @@ class CpuOps(FusedOps):
 
     def __init__(self, graph: Graph, storage: Storage) -> None:
         super().__init__(graph, storage)
-        self._sources: dict[Value, Source] = {}  # by their mask
+        self._sources: dict[Value | None, Source] = {}  # by their mask
         self._lengths: list[Value] = []
         self._angles: dict[Value, list[Value]] = {}  # by the cosines that they were made from
 
@@ -68,7 +68,7 @@ class CpuOps(FusedOps):
         return padding
 
     def attend(
-        self, query: Value, key: Value, value: Value, bias: Value, attention: Attention
+        self, query: Value, key: Value, value: Value, bias: Value | None, attention: Attention
     ) -> Value:
         graph, heads, source = self.graph, attention.heads, self._sources.get(bias)
         if source is None:
@@ -84,7 +84,9 @@ class CpuOps(FusedOps):
 
         if cached_head_size(attention) != attention.head_size:
             return masked()[0]
-        step = CachedAttention(query, key, value, [key, value], bias, replace(attention, scale=1))
+        step = CachedAttention(
+            query, key, value, [key, value], source.bias, replace(attention, scale=1)
+        )
         by_length = partial(self._by_length, step, source)
         return graph.either(source.goes_by_length, by_length, masked)[0]
 
@@ -111,10 +113,22 @@ class CpuOps(FusedOps):
         )
 
     def _attend_within(
-        self, query: Value, key: Value, value: Value, bias: Value, attention: Attention
+        self, query: Value, key: Value, value: Value, bias: Value | None, attention: Attention
     ) -> Value:
         """An encoder's attention. The operator is quickest if it splits the heads itself."""
         key, value = (inputs_to("Reshape", inputs_to("Transpose", x)[0])[0] for x in (key, value))
+        if (
+            bias is None
+        ):  # only then has the CPU a flash attention kernel, and only in this operator
+            return self.graph.op(
+                "MultiHeadAttention",
+                query,
+                key,
+                value,
+                domain=MICROSOFT,
+                num_heads=attention.heads,
+                scale=float(attention.scale),
+            )
         heads: dict[str, Any] = {"q_num_heads": attention.heads, "kv_num_heads": attention.kv_heads}
         mixed = self.graph.op(
             "Attention", query, key, value, bias, scale=float(attention.scale), **heads

@@ -21,7 +21,7 @@ from convert.emit.onnx.fused_ops import (
     Storage,
     cached_head_size,
 )
-from convert.emit.onnx.graph import Graph
+from convert.emit.onnx.graph import Axes, Graph
 from convert.emit.onnx.int8_cache_ops import Int8CacheOps
 from convert.emit.onnx.lm_head import output_scores
 from convert.emit.onnx.shortlist import output_scores_or_shortlist
@@ -34,6 +34,8 @@ from convert.quantize.folding import fold
 from convert.quantize.plan import Plan
 from runtime.backends.fast.kv_cache import cache_names
 from runtime.bundle.manifest import CacheShape
+from runtime.bundle.ports import ALIGNMENT
+from runtime.core.request import FEATURES
 
 
 def write_fast(
@@ -43,9 +45,7 @@ def write_fast(
     if architecture.encoder is not None:
         builders = {"encoder": _encoder, "decoder_init": _decoder_init} | builders
     architecture, plan = fold(architecture, plan)
-    storage = Storage(
-        plan, [stack.embedding for stack in architecture.stacks], architecture.head.weight
-    )
+    storage = Storage(plan, architecture.tables, architecture.head.weight)
     files: dict[str, dict[str, str]] = {"cpu": {}, "cuda": {}}
 
     with WeightFile(folder / WEIGHTS_FILE, on_write) as weights:
@@ -72,7 +72,7 @@ def write_fast(
             with writing("cpu", "draft") as graph:
                 _step(CpuOps(graph, replace(storage, plan=draft)), copy)
 
-    table = architecture.decoder.embedding
+    table = architecture.decoder.table
     return Emitted(files, weights.embeddings(table_key(table, plan.of_table(table))))
 
 
@@ -95,9 +95,13 @@ def cache_shapes(
 def _encoder(ops: FusedOps, architecture: Architecture) -> None:
     stack, graph = architecture.encoder, ops.graph
     assert stack is not None
-    ids = graph.input("input_ids", np.int64, ["batch", "source"])
-    mask = graph.input("attention_mask", np.int64, ["batch", "source"])
-    hidden = encode_in_stages(ops, stack, ids, mask)
+    if front_end := architecture.front_end:
+        axes: Axes = ["batch", front_end.mel_bands, front_end.frames]
+        hidden = transformer.encode_audio(ops, stack, graph.input(FEATURES, np.float32, axes))
+    else:
+        ids = graph.input("input_ids", np.int64, ["batch", "source"])
+        mask = graph.input("attention_mask", np.int64, ["batch", "source"])
+        hidden = encode_in_stages(ops, stack, ids, mask)
     graph.output("last_hidden_state", hidden, np.float32, ["batch", "tokens", "width"])
 
 
@@ -128,6 +132,8 @@ def _step(ops: FusedOps, architecture: Architecture) -> None:
         mask = graph.input("source_mask", np.int64, ["batch", "source"])
         bias = ops.source_bias(mask, ids, cross.heads * cross.head_size)
         source = transformer.Source(_cache_inputs(ops, "cross", cross, "source"), bias)
+    if architecture.front_end:
+        ops.aligned_rows = graph.input("aligned_rows", np.int64, ["aligned"], default=[])
     biases, present = Biases(ops, append.distances, causal=True), []
 
     def attend(index: int, attention: Attention, query: Value, key: Value, value: Value) -> Value:
@@ -153,6 +159,9 @@ def _step(ops: FusedOps, architecture: Architecture) -> None:
     _cache_outputs(ops, "present", own, "capacity", present)
     if cross is not None and ops.rewritten_cross:
         _cache_outputs(ops, "cross_present", cross, "source", ops.rewritten_cross)
+    if source is not None and source.alignments and not ops.plan.is_draft:
+        axes = ["aligned", "alignment_heads", "tokens", "source"]
+        graph.output(ALIGNMENT, ops.concat(source.alignments, 1), np.float32, axes)
 
 
 def _cache_inputs(ops: FusedOps, prefix: str, shape: CacheShape, slots: str) -> list[Value]:

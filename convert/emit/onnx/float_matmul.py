@@ -23,6 +23,11 @@ def look_up(graph: Graph, table: Weight, precision: Precision, ids: Value) -> Va
     return rows if precision == "fp32" else graph.op("Cast", rows, to=TensorProto.FLOAT)
 
 
+def unpacked_head(graph: Graph, x: Value, table: Weight) -> Value:
+    """By the table that lookups use. Only a matmul's second input is packed, which is a copy."""
+    return graph.op("Transpose", graph.op("Gemm", stored_table(graph, table, "fp32"), x, transB=1))
+
+
 def float_matmul(
     graph: Graph, x: Value, weight: Weight, precision: Precision, *, is_table: bool, has_fp16: bool
 ) -> Value:

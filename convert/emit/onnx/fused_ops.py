@@ -9,7 +9,7 @@ from typing import NamedTuple
 from onnx_ir import Value
 from torch import Tensor
 
-from convert.emit.onnx.float_matmul import float_matmul, look_up
+from convert.emit.onnx.float_matmul import float_matmul, look_up, unpacked_head
 from convert.emit.onnx.graph import MICROSOFT, Graph, inputs_to
 from convert.emit.onnx.ops import OnnxOps
 from convert.emit.onnx.quantized_linears import Parts, rotate, store_as_they_are, store_rounded
@@ -63,6 +63,7 @@ class FusedOps(OnnxOps, ABC):
     is_on_host: bool
     is_step = False  # whether this is decoder-with-past, which mostly takes a few tokens
     append: Append  # only there
+    aligned_rows: Value  # only in a speech model's: the rows whose alignment scores are wanted
 
     def __init__(self, graph: Graph, storage: Storage) -> None:
         super().__init__(graph, storage.tables)
@@ -71,7 +72,7 @@ class FusedOps(OnnxOps, ABC):
         self.cache_scales = self.plan.cache_scales if self.is_on_host else {}
         self.by_row: dict[Value, ByRow] = {}  # matmuls whose row scaling an Add may take over
         self.rewritten_cross: list[Value] = []  # if cross-attention writes to its KV cache
-        self._rms_norms: dict[Value, tuple[Value, Norm]] = {}  # each one's input and weights
+        self._norms: dict[Value, tuple[Value, Norm]] = {}  # each one's input and weights
 
     def begin_step(self, append: Append) -> None:
         self.is_step, self.append = True, append
@@ -86,6 +87,8 @@ class FusedOps(OnnxOps, ABC):
             alike = tuple(group)
             if precision not in FLOAT_TYPES:
                 matmuls = self._quantized_matmuls(x, alike, precision)
+            elif self.is_on_host and self.plan.shares_tied_head and alike[0].weight in self.tables:
+                matmuls = [(alike, unpacked_head(self.graph, x, alike[0].weight))]
             else:
                 weight = join(alike).weight
                 is_table = weight in self.tables or weight is self.storage.head
@@ -98,11 +101,12 @@ class FusedOps(OnnxOps, ABC):
         return outputs
 
     def norm(self, x: Value, norm: Norm) -> Value:
-        if norm.bias is not None:
-            return super().norm(x, norm)
-        weight = self.constant(norm.weight)
-        y = self.graph.op("RMSNormalization", x, weight, epsilon=float(norm.epsilon))
-        self._rms_norms[y] = (x, norm)
+        if norm.bias is None:
+            weight = self.constant(norm.weight)
+            y = self.graph.op("RMSNormalization", x, weight, epsilon=float(norm.epsilon))
+        else:
+            y = super().norm(x, norm)
+        self._norms[y] = (x, norm)
         return y
 
     def activate(self, x: Value, activation: Activation) -> Value:
@@ -118,11 +122,17 @@ class FusedOps(OnnxOps, ABC):
         return self.graph.op("RotaryEmbedding", x, cos, sin, num_heads=heads)
 
     def attend(
-        self, query: Value, key: Value, value: Value, bias: Value, attention: Attention
+        self, query: Value, key: Value, value: Value, bias: Value | None, attention: Attention
     ) -> Value:
         query = self.heads_first(query, attention.heads)
         mixed = self.graph.op("Attention", query, key, value, bias, scale=float(attention.scale))
         return self.tokens_first(mixed)
+
+    def alignment_scores(self, query: Value, key: Value, attention: Attention) -> Value:
+        """A decoding step asks for no rows, so these nodes have nothing to compute in it."""
+        query, key = (self.graph.op("Gather", x, self.aligned_rows) for x in (query, key))
+        query, key = self._for_float_matmul(query, key, attention)
+        return super().alignment_scores(query, key, attention)
 
     def source_bias(self, mask: Value, ids: Value, width: int) -> Value:
         """The bias that hides a source's padding from the decoder's `ids`; `width` is a key's."""
@@ -151,6 +161,10 @@ class FusedOps(OnnxOps, ABC):
     @abstractmethod
     def _int8_matmul(self, x: Value, weights: StoredInt8, is_head: bool) -> Value: ...
 
+    def _for_float_matmul(self, query: Value, key: Value, attention: Attention) -> list[Value]:
+        """Queries and cached keys in fp32, whose products are the true ones."""
+        return [query, key]
+
     def _quantized_matmuls(
         self, x: Value, layers: Sequence[Linear], precision: Precision
     ) -> list[tuple[Sequence[Linear], Value]]:
@@ -176,11 +190,12 @@ class FusedOps(OnnxOps, ABC):
         if smoothing is None:
             return x
         key = f"{layer.name}.smoothing"
-        if x not in self._rms_norms:
+        if x not in self._norms:
             return self.multiply(x, self.graph.weight(key, lambda: smoothing))
-        before, norm = self._rms_norms[x]  # the factors fold into the norm's weights
+        before, norm = self._norms[x]  # the factors fold into the norm's weights
         gain = Weight.of(f"{key}.gain", norm.weight.load() * smoothing)
-        return self.norm(before, replace(norm, weight=gain))
+        bias = norm.bias and Weight.of(f"{key}.bias", norm.bias.load() * smoothing)
+        return self.norm(before, replace(norm, weight=gain, bias=bias))
 
     def _resize_heads(self, x: Value, size: int, new_size: int) -> Value:
         if size == new_size:

@@ -43,7 +43,7 @@ class Int8CacheOps(CpuOps):
         return super().to_cache(attention, *rounded)
 
     def attend(
-        self, query: Value, key: Value, value: Value, bias: Value, attention: Attention
+        self, query: Value, key: Value, value: Value, bias: Value | None, attention: Attention
     ) -> Value:
         if (source := self._sources.get(bias)) is None:
             return super().attend(query, key, value, bias, attention)
@@ -108,10 +108,17 @@ class Int8CacheOps(CpuOps):
     def _in_floats(self, step: CachedAttention, cached: Sequence[Value]) -> Value:
         """The scales go on the queries and the result, which are smaller than the cache."""
         attention, op = step.attention, self.graph.op
-        of_keys, of_values = self._scales(attention, [-1], attention.heads // attention.kv_heads)
-        key, value = (op("Cast", part, to=TensorProto.FLOAT) for part in cached)
-        query = op("Mul", step.query, of_keys)
-        return op("Mul", FusedOps.attend(self, query, key, value, step.bias, attention), of_values)
+        query, key = self._for_float_matmul(step.query, cached[0], attention)
+        value = op("Cast", cached[1], to=TensorProto.FLOAT)
+        mixed = FusedOps.attend(self, query, key, value, step.bias, attention)
+        return op("Mul", mixed, self._by_query_head(attention)[1])
+
+    def _for_float_matmul(self, query: Value, key: Value, attention: Attention) -> list[Value]:
+        op, of_keys = self.graph.op, self._by_query_head(attention)[0]
+        return [op("Mul", query, of_keys), op("Cast", key, to=TensorProto.FLOAT)]
+
+    def _by_query_head(self, attention: Attention) -> list[Value]:
+        return self._scales(attention, [-1], attention.heads // attention.kv_heads)
 
     def _scales(self, attention: Attention, shape: list[int], repeats: int = 1) -> list[Value]:
         """Of the keys and of the values, with each head's given `repeats` times."""

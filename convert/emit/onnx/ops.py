@@ -11,6 +11,7 @@ from convert.emit.onnx.graph import Graph
 from convert.network.architecture import Activation, Attention, Linear, Norm, Weight, join
 
 STANDARD_OPSET = 17
+END = 1 << 30  # for a slice that runs to the end of an axis
 
 
 class OnnxOps:
@@ -107,6 +108,15 @@ class OnnxOps:
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         return self.graph.op("Concat", *parts, axis=axis)
 
+    def with_neighbours(self, x: Value, stride: int) -> Value:
+        op, literal = self.graph.op, self.graph.literal
+        x = op("Pad", x, literal([0, 1, 0, 0, 1, 0]))
+        taps = [
+            op("Slice", x, literal([start]), literal([end]), literal([1]), literal([stride]))
+            for start, end in ((0, -2), (1, -1), (2, END))
+        ]
+        return self.concat(taps, 2)
+
     def cos_sin(self, positions: Value, frequencies: Value) -> tuple[Value, Value]:
         op = self.graph.op
         angles = op("Mul", op("Cast", positions, to=TensorProto.FLOAT), frequencies)
@@ -122,7 +132,7 @@ class OnnxOps:
         return self.regroup(self.concat(turned, 3), (heads * head_size,))
 
     def attend(
-        self, query: Value, key: Value, value: Value, bias: Value, attention: Attention
+        self, query: Value, key: Value, value: Value, bias: Value | None, attention: Attention
     ) -> Value:
         heads, size = attention.heads, attention.head_size
         query = self.permute(self.regroup(query, (heads, size)), (0, 2, 1, 3))
@@ -135,16 +145,27 @@ class OnnxOps:
             query = self.reshape(
                 query, [0, attention.kv_heads, heads // attention.kv_heads, -1, size]
             )
-            key, value, bias = (self.unsqueeze(part, 2) for part in (key, value, bias))
+            key, value = (self.unsqueeze(part, 2) for part in (key, value))
+            bias = bias and self.unsqueeze(bias, 2)
             mixed = self._weigh(query, key, value, bias, (0, 1, 2, 4, 3))
             mixed = self.reshape(mixed, [0, heads, -1, size])
         return self.regroup(self.permute(mixed, (0, 2, 1, 3)), (heads * size,))
 
+    def alignment_scores(self, query: Value, key: Value, attention: Attention) -> Value:
+        query = self.regroup(query, (attention.heads, attention.head_size))
+        heads = self.graph.literal(attention.alignment_heads)
+        query, key = (
+            self.graph.op("Gather", x, heads, axis=1)
+            for x in (self.permute(query, (0, 2, 1, 3)), key)
+        )
+        query = self.multiply(query, float(attention.scale))
+        return self.graph.op("MatMul", query, self.permute(key, (0, 1, 3, 2)))
+
     def _weigh(
-        self, query: Value, key: Value, value: Value, bias: Value, swap: Sequence[int]
+        self, query: Value, key: Value, value: Value, bias: Value | None, swap: Sequence[int]
     ) -> Value:
         op = self.graph.op
-        scores = op("Add", op("MatMul", query, self.permute(key, swap)), bias)
+        scores = self.add(op("MatMul", query, self.permute(key, swap)), bias or 0)
         return op("MatMul", op("Softmax", scores, axis=-1), value)
 
     def _operand(self, value: Value | float) -> Value:

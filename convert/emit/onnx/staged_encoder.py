@@ -11,10 +11,9 @@ import numpy as np
 from onnx_ir import Value
 
 from convert.emit.onnx.fused_ops import FusedOps
+from convert.emit.onnx.ops import END
 from convert.network import transformer
 from convert.network.architecture import Stack
-
-_END = 1 << 30
 
 
 def stage_count(stack: Stack) -> int:
@@ -27,11 +26,11 @@ def encode_in_stages(ops: FusedOps, stack: Stack, ids: Value, mask: Value) -> Va
     is_whole = graph.input("whole", np.bool_, [], default=True)
     runs = [graph.input(f"run_stage.{n}", np.bool_, [], True) for n in range(stage_count(stack))]
     start = graph.input("chunk_start", np.int64, [1], default=[0])
-    end = graph.input("chunk_end", np.int64, [1], default=[_END])
+    end = graph.input("chunk_end", np.int64, [1], default=[END])
     state = graph.input("state", np.float32, ["rows", "length", "size"], np.zeros((1, 1, 1)))
     first = stack.layers[0].self_attention
     widths = [
-        stack.embedding.shape[1],
+        stack.table.shape[1],
         *(x.weight.shape[0] for x in (first.query, first.key, first.value)),
     ]
     bounds = np.cumsum([0, *widths]).tolist()

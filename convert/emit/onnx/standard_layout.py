@@ -11,17 +11,19 @@ from convert.emit.onnx.ops import STANDARD_OPSET, OnnxOps
 from convert.emit.onnx.weight_file import WEIGHTS_FILE, WeightFile
 from convert.network.architecture import Architecture
 from convert.network.standard import StandardGraphs
-from runtime.bundle.ports import PAST, PRESENT, standard_files, standard_ports
+from runtime.bundle.ports import ALIGNMENT, PAST, PRESENT, Ports, standard_files, standard_ports
+from runtime.core.request import FEATURES
+
+_SOURCE, _NEW = "encoder_sequence_length", "decoder_sequence_length"
+_PAST = "past_decoder_sequence_length"
 
 
 def write_standard(
     architecture: Architecture, folder: Path, on_write: Callable[[int], object]
 ) -> Emitted:
-    has_encoder = architecture.encoder is not None
-    files = standard_files(has_encoder)
-    tables = [stack.embedding for stack in architecture.stacks]
+    files, tables = standard_files(architecture.encoder is not None), architecture.tables
     with WeightFile(folder / WEIGHTS_FILE, on_write) as weights:
-        for name, ports in standard_ports(len(architecture.decoder.layers), has_encoder).items():
+        for name, ports in ports_of(architecture).items():
             graph = Graph(weights, STANDARD_OPSET)
             inputs = [
                 graph.input(port, *port_type(architecture, name, port)) for port in ports.inputs
@@ -30,10 +32,20 @@ def write_standard(
             for port, value in zip(ports.outputs, outputs, strict=True):
                 graph.output(port, value, *port_type(architecture, name, port))
             graph.save(folder / files[name])
-    return Emitted({"cpu": files}, weights.embeddings(architecture.decoder.embedding.name))
+    return Emitted({"cpu": files}, weights.embeddings(architecture.decoder.table.name))
+
+
+def ports_of(architecture: Architecture) -> dict[str, Ports]:
+    has_encoder, is_speech = architecture.encoder is not None, architecture.front_end is not None
+    return standard_ports(len(architecture.decoder.layers), has_encoder, is_speech)
 
 
 def port_type(architecture: Architecture, graph: str, port: str) -> tuple[type, Axes]:
+    if port == FEATURES and (front_end := architecture.front_end):
+        return np.float32, ["batch_size", front_end.mel_bands, front_end.frames]
+    if port == ALIGNMENT:
+        heads = sum(len(x.alignment_heads) for x in architecture.cross_attentions)
+        return np.float32, ["batch_size", heads, _NEW, _SOURCE]
     axes = dynamic_axes(graph, port)
     if len(axes) == 4:
         layer = architecture.decoder.layers[0]
@@ -48,14 +60,12 @@ def port_type(architecture: Architecture, graph: str, port: str) -> tuple[type, 
 
 def dynamic_axes(graph: str, port: str) -> list[str]:
     """The name of each axis, as Optimum gives it; "" where the size is fixed."""
-    source, new = "encoder_sequence_length", "decoder_sequence_length"
-    past = "past_decoder_sequence_length"
-    total = f"{past} + {new}" if graph == "decoder_with_past" else new
+    total = f"{_PAST} + {_NEW}" if graph == "decoder_with_past" else _NEW
     if port.startswith((PAST, PRESENT)):
-        length = source if ".encoder." in port else past if port.startswith(PAST) else total
+        length = _SOURCE if ".encoder." in port else _PAST if port.startswith(PAST) else total
         return ["batch_size", "", length, ""]
     if graph == "encoder" or port.startswith("encoder_"):
-        length = source
+        length = _SOURCE
     else:
-        length = total if port == "attention_mask" else new
+        length = total if port == "attention_mask" else _NEW
     return ["batch_size", length] + [""] * (port == "logits" or "hidden_state" in port)

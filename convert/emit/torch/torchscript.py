@@ -16,14 +16,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from convert.emit.emitted import Emitted
-from convert.emit.onnx.standard_layout import port_type
+from convert.emit.onnx.standard_layout import port_type, ports_of
 from convert.network.architecture import Architecture, Linear, Weight, join
 from convert.network.standard import StandardGraphs
 from convert.network.torch_ops import TorchOps, count_along
 from convert.quantize.plan import FLOAT_TYPES, Plan
 from runtime.backends.standard.torchscript import JIT_DEPRECATION, MODULE_FILE, require_jit
 from runtime.bundle.manifest import Embeddings, Precision
-from runtime.bundle.ports import standard_ports
 
 
 def _matmul(x: Tensor, weight: Tensor) -> Tensor:
@@ -98,29 +97,30 @@ def write_torchscript(
     on_write: Callable[[int], object],
 ) -> Emitted:
     require_jit()
-    has_encoder = architecture.encoder is not None
-    ports = standard_ports(len(architecture.decoder.layers), has_encoder)
+    ports = ports_of(architecture)
     names = {graph: inputs for graph, (inputs, _) in ports.items()}
+    names["forward"] = ["input_ids", "attention_mask"]
+    if architecture.encoder is not None:
+        names["forward"] = [*names["encoder"], "decoder_input_ids"]
     examples = {
         graph: tuple(_example(architecture, graph, port) for port in inputs)
         for graph, inputs in names.items()
     }
-    names["forward"] = ["input_ids", "attention_mask"] + ["decoder_input_ids"] * has_encoder
-    examples["forward"] = tuple(torch.ones(2, 2, dtype=torch.int64) for _ in names["forward"])
 
     with warnings.catch_warnings(), torch.no_grad():
         warnings.filterwarnings("ignore", message=JIT_DEPRECATION)
         warnings.simplefilter("error", torch.jit.TracerWarning)  # one would mean a baked-in value
         module_class = type("Tercet", (torch.nn.Module,), {})
         module = module_class().eval()
-        tables = [stack.embedding for stack in architecture.stacks]
-        graphs = StandardGraphs(_ModuleOps(module, plan, tables, on_write), architecture)
+        graphs = StandardGraphs(
+            _ModuleOps(module, plan, architecture.tables, on_write), architecture
+        )
         for graph, inputs in examples.items():
             setattr(module_class, graph, _method(getattr(graphs, graph), names[graph]))
             getattr(module, graph)(*inputs)
         traced = torch.jit.trace_module(module, examples, check_trace=False)
         _save(traced, folder / MODULE_FILE)
-    table = architecture.decoder.embedding
+    table = architecture.decoder.table
     embeddings = Embeddings(file=MODULE_FILE, name=_buffer_name(table), width=table.shape[1])
     return Emitted({"any": dict.fromkeys(ports, MODULE_FILE)}, embeddings)
 

@@ -3,9 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
 
 from runtime.backends.batching import batch_invariance
-from runtime.backends.device import Device, Optimize
+from runtime.backends.device import Device, Optimize, Session
 from runtime.backends.fast.batch import FastBatch
 from runtime.backends.fast.capacity import Capacity
 from runtime.backends.fast.encoder import Encoder
@@ -13,8 +16,9 @@ from runtime.backends.fast.memory import Memory
 from runtime.backends.fast.prefill import Prefill
 from runtime.backends.fast.prefix_cache import PrefixCache
 from runtime.backends.fast.rows import Rows
-from runtime.backends.fast.runner import Runner
+from runtime.backends.fast.runner import Feed, RowRange, Runner, step_inputs
 from runtime.bundle.folder import Bundle
+from runtime.bundle.ports import ALIGNMENT
 from runtime.core.arrays import Array
 from runtime.core.budget import MemoryBudget
 from runtime.core.errors import BundleError
@@ -44,6 +48,7 @@ class FastBackend(ABC):
         if network.self_cache is None or network.has_encoder != (network.cross_cache is not None):
             raise BundleError(f"The manifest of {bundle.folder} lacks the KV caches' shapes.")
         self.device = device.name
+        self._device = device  # which owns the weights that sessions share
         self.vocab_size = network.vocab_size
         self.invariance = batch_invariance(device.provider, bundle.manifest.precision, network)
         self.memory = memory
@@ -65,7 +70,9 @@ class FastBackend(ABC):
         prefill = Prefill(
             rows, self.encoder, prefix_cache, self.invariance, self.free_padding, is_replica
         )
-        return FastBatch(rows, prefill, self.invariance, self.free_padding, self._shrink_arenas)
+        return FastBatch(
+            rows, prefill, self.invariance, self.free_padding, self._shrink_arenas, self._align
+        )
 
     def check_fits(self, request: Request, share: float = 1, worst_case: bool = False) -> None:
         self._capacity(share).check_fits(request, worst_case)
@@ -88,6 +95,20 @@ class FastBackend(ABC):
 
     @abstractmethod
     def _shrink_arenas(self) -> None: ...
+
+    @abstractmethod
+    def _plain_decoder(self) -> tuple[Session, Any]:
+        """The session of decoder-with-past, and the run options for a pass of any shape."""
+
+    def _align(self, feed: Feed, row: RowRange) -> Array:
+        (session, options), device = self._plain_decoder(), self._device
+        inputs = step_inputs([feed], row, len(feed.nodes), row.self_kv.slots)
+        inputs["aligned_rows"] = np.array([0])
+        binding = device.bind(session, inputs)
+        binding.bind_output(ALIGNMENT, device.device_type, device.device_id)
+        row.bind(binding)
+        device.run(session, binding, options)
+        return device.download(binding.get_outputs()[0])[0, :, :, : feed.source_length]
 
     def _capacity(self, share: float | None) -> Capacity:
         return Capacity(self.network, self.budget.open(share), self.prefers_fixed_shapes)

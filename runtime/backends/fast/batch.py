@@ -7,7 +7,7 @@ from runtime.backends.batching import chunks, group_rows
 from runtime.backends.fast.memory import Move
 from runtime.backends.fast.prefill import Prefill
 from runtime.backends.fast.rows import Row, Rows
-from runtime.backends.fast.runner import Feed, Runner
+from runtime.backends.fast.runner import Feed, RowRange, Runner
 from runtime.core.arrays import Array
 from runtime.core.request import Request
 from runtime.core.scores import Scores
@@ -26,12 +26,14 @@ class FastBatch:
         invariance: BatchInvariance,
         free_padding: float,
         shrink_arenas: Callable[[], None],
+        alignment_pass: Callable[[Feed, RowRange], Array],
     ) -> None:
         self._rows = rows
         self._prefill = prefill
         self._invariance = invariance
         self._free_padding = free_padding
         self._shrink_arenas = shrink_arenas
+        self._alignment_pass = alignment_pass
         self._drafted: set[Row] = set()
 
     @property
@@ -75,6 +77,16 @@ class FastBatch:
         alone = self._rows.range_of(range(row.index, row.index + 1))
         return dict(zip(feed.nodes, runner.rescore(feed, alone), strict=True))
 
+    def align(self, request: Request, tokens: Sequence[int]) -> Array:
+        row, nodes = self._rows.by_request[request], request.tree.chain(tokens)
+        if len(nodes) > self._rows.self_kv.slots:
+            self._rows.grow(len(nodes))
+        row.slots.truncate(0)
+        row.slots.append(nodes)
+        row.exact = len(nodes)
+        feed = Feed(row.slots, 0, nodes, [], row.encoded, shortlist=False)
+        return self._alignment_pass(feed, self._rows.range_of(range(row.index, row.index + 1)))
+
     def release(self, request: Request) -> None:
         if self._prefill.reuse:
             self._prefill.reuse.store_output(self._rows.by_request[request])
@@ -91,7 +103,7 @@ class FastBatch:
         self._rows.free()
         self._rows.capacity.account.release()
         # An error's traceback may keep this batch alive, and must not keep the weights.
-        del self._rows, self._prefill, self._shrink_arenas, self._drafted
+        del self._rows, self._prefill, self._shrink_arenas, self._alignment_pass, self._drafted
 
     def tensors(self, request: Request) -> dict[str, Array]:
         """A request's cached keys and values, each [heads, tokens, head size], for parity."""

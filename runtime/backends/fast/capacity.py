@@ -47,6 +47,7 @@ class Capacity:
         self.size = EMPTY
         self.workspace = self.footprint.workspace(EMPTY, 0)
         self._is_fixed = prefers_fixed_shapes
+        self._has_one_source_length = network.mel_bands is not None
 
     def check_fits(self, request: Request, worst_case: bool) -> None:
         demand = request.demand
@@ -127,6 +128,8 @@ class Capacity:
 
         rows = max(old.rows, power_of_two(need.rows))
         slots = near(self.size.slots, need.slots, _SLOT_ROUNDING, 4)
+        if self._has_one_source_length:  # a second row costs nothing until used, and spares a copy
+            return CacheSize(max(rows, 2), slots, need.source_slots)
         if rows == 1:  # decoder-init can then write straight into the cache
             return CacheSize(1, slots, need.source_slots)
         # Cross-attention costs by the capacity, so that follows the longest source closely.

@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 
-from runtime.backends.device import Cpu, shrink_arena
+from runtime.backends.device import Cpu, Session, shrink_arena
 from runtime.backends.embeddings import read_embeddings
 from runtime.backends.fast.backend import FastBackend, optimization
 from runtime.backends.fast.cpu_runner import CpuRunner
@@ -34,7 +34,6 @@ class CpuBackend(FastBackend):
         is_safe = self.invariance.may_share_a_pass(1, MAX_LOOKUP_MATCH)
         is_quantized = manifest.precision in ("int8", "int4")
         self.gains_from_lookup = self.has_draft_model or (is_quantized and is_safe)
-        self._cpu = cpu  # which owns the shared weights
         self._optimizations = optimizations
         self._decoders = [
             cpu.open(bundle.graph("cpu", name), optimization(bundle, "cpu"))
@@ -52,6 +51,9 @@ class CpuBackend(FastBackend):
             CpuRunner(session, self.vocab_size, self._optimizations) for session in self._decoders
         )
         return model, next(iter(drafts), None)
+
+    def _plain_decoder(self) -> tuple[Session, None]:
+        return self._decoders[0], None
 
     def _shrink_arenas(self) -> None:
         for session in self._sessions:

@@ -12,7 +12,7 @@ from runtime.backends.batching import FREE_PADDING, group_rows
 from runtime.backends.encoder_inputs import encoder_inputs
 from runtime.backends.standard.capacity import Capacity
 from runtime.bundle.manifest import Network
-from runtime.bundle.ports import PAST, PRESENT
+from runtime.bundle.ports import ALIGNMENT, PAST, PRESENT
 from runtime.core.arrays import Array, pad_right
 from runtime.core.budget import MemoryBudget
 from runtime.core.request import Request
@@ -143,6 +143,12 @@ class StandardBatch:
             for row, (request, _, nodes) in enumerate(extensions):
                 self._lanes[request].append(_Lane(cohort, row, nodes[-1]))
         return {request: [scores[node] for node in asked] for request, asked in asks.items()}
+
+    def align(self, request: Request, tokens: Sequence[int]) -> Array:
+        cohort, row, _ = self._lanes[request][0]
+        encoded = cohort.source["encoder_hidden_states"][row : row + 1]
+        inputs = {"input_ids": np.array([tokens], np.int64), "encoder_hidden_states": encoded}
+        return self._graphs.to_host(self._graphs.run("decoder_init", inputs)[ALIGNMENT][0])
 
     def release(self, request: Request) -> None:
         del self._lanes[request]

@@ -19,7 +19,7 @@ except ImportError as error:
     ) from error
 
 MODULE_FILE = "model.pt"
-JIT_DEPRECATION = r"`torch\.jit\.\w+` is deprecated"
+JIT_DEPRECATION = r"`torch\.jit\.\w+` is (deprecated|not supported in Python)"
 
 
 def require_jit() -> None:
@@ -73,7 +73,9 @@ class TorchGraphs:
         if network.self_cache is None:
             raise BundleError(f"The manifest of {bundle.folder} lacks the KV cache's shape.")
         self.device = device
-        self._ports = standard_ports(network.self_cache.layers, network.has_encoder)
+        self._ports = standard_ports(
+            network.self_cache.layers, network.has_encoder, bool(network.mel_bands)
+        )
         self._module = _load(bundle.file(MODULE_FILE), device)
 
     def run(self, graph: str, inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """The fast layout's backend on a GPU."""
 
+from typing import Any
+
 from runtime.backends.batching import FREE_PADDING
+from runtime.backends.device import Session
 from runtime.backends.fast.backend import FastBackend, optimization
 from runtime.backends.fast.cuda.gpu import Gpu
 from runtime.backends.fast.cuda.memory import DeviceMemory
-from runtime.backends.fast.cuda.runner import Captures, CudaRunner
+from runtime.backends.fast.cuda.runner import UNCAPTURED, Captures, CudaRunner, run_options
 from runtime.backends.fast.prefix_cache import PrefixCache
 from runtime.backends.fast.runner import Runner
 from runtime.bundle.folder import Bundle
@@ -45,6 +48,9 @@ class CudaBackend(FastBackend):
 
     def _runners(self) -> tuple[Runner, None]:
         return CudaRunner(self.captures, self.memory, self.vocab_size), None
+
+    def _plain_decoder(self) -> tuple[Session, Any]:
+        return self.captures.session, run_options(UNCAPTURED)
 
     def _shrink_arenas(self) -> None:
         """They stay, since captured graphs hold addresses inside them."""

@@ -7,7 +7,7 @@ each shape has buffers that are bound once and then written in place.
 import itertools
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,13 @@ from runtime.core.scores import Scores
 
 MAX_CAPTURES = 64  # for a model's lifetime: the CUDA provider frees them only with the session
 _MAX_CAPTURED_TOKENS = 256  # larger passes spend little of their time on launching kernels
-_UNCAPTURED = -1
+UNCAPTURED = -1
+
+
+def run_options(graph_id: int) -> Any:
+    options = ort.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(graph_id))
+    return options
 
 
 class Captures:
@@ -33,8 +39,8 @@ class Captures:
         self._ids = itertools.count(1)
 
     def new_id(self) -> int:
-        graph_id = next(self._ids) if self.enabled else _UNCAPTURED
-        return graph_id if graph_id <= MAX_CAPTURES else _UNCAPTURED
+        graph_id = next(self._ids) if self.enabled else UNCAPTURED
+        return graph_id if graph_id <= MAX_CAPTURES else UNCAPTURED
 
 
 class _Bucket(NamedTuple):
@@ -59,20 +65,20 @@ class CudaRunner:
         has_room = is_only_pass and shape[0] <= cache.rows and filled + shape[1] <= cache.slots
         if not has_room or shape[0] * shape[1] > _MAX_CAPTURED_TOKENS:
             inputs = step_inputs(feeds, rows, width, rows.self_kv.slots)
-            return self._run(self._new_bucket(inputs, rows, _UNCAPTURED), inputs)
+            return self._run(self._new_bucket(inputs, rows, UNCAPTURED), inputs)
         rows = rows._replace(rows=shape[0])
         inputs = step_inputs(feeds, rows, shape[1], rows.self_kv.slots)
         inputs["scored"] = np.resize(inputs["scored"], shape[0] * shape[1])
         if shape not in self._buckets:
             self._buckets[shape] = self._new_bucket(inputs, rows, self._captures.new_id())
         bucket = self._buckets[shape]
-        if bucket.graph_id == _UNCAPTURED or not self._captures.enabled:
-            return self._run(bucket._replace(graph_id=_UNCAPTURED), inputs)
+        if bucket.graph_id == UNCAPTURED or not self._captures.enabled:
+            return self._run(bucket._replace(graph_id=UNCAPTURED), inputs)
         try:
             return self._run(bucket, inputs)
         except Exception as error:  # a step writes the same slots each time, so it can run again
             self._captures.enabled = False
-            scores = self._run(bucket._replace(graph_id=_UNCAPTURED), inputs)
+            scores = self._run(bucket._replace(graph_id=UNCAPTURED), inputs)
             warn(f"Decoding without CUDA graphs, which is slower: {brief(error)}")
             return scores
 
@@ -81,7 +87,7 @@ class CudaRunner:
 
     def unbind(self) -> None:
         for bucket in self._buckets.values():
-            if bucket.graph_id != _UNCAPTURED:
+            if bucket.graph_id != UNCAPTURED:
                 with suppress(Exception):  # it is never replayed again either way
                     self._captures.session.release_captured_graph(bucket.graph_id)
         self._buckets = {}
@@ -99,9 +105,8 @@ class CudaRunner:
         return _Bucket(binding, buffers, outputs, graph_id)
 
     def _run(self, bucket: _Bucket, inputs: dict[str, Array]) -> list[Scores]:
-        gpu, options = self._memory.gpu, ort.RunOptions()
-        options.add_run_config_entry("gpu_graph_id", str(bucket.graph_id))
+        gpu = self._memory.gpu
         for name, array in inputs.items():
             gpu.upload(bucket.inputs[name], array)
-        gpu.run(self._captures.session, bucket.binding, options)
+        gpu.run(self._captures.session, bucket.binding, run_options(bucket.graph_id))
         return self._memory.scores(bucket.outputs)
