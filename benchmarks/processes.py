@@ -47,12 +47,15 @@ def python_for(engine: str) -> Path:
     groups = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))[
         "dependency-groups"
     ]
-    wanted = [f"torch=={metadata.version('torch').partition('+')[0]}", *groups[engine]]
+    ours = [f"{x}=={metadata.version(x).partition('+')[0]}" for x in ("torch", "httpx2")]
+    wanted = [*ours, *groups[engine]]
     stamp = folder / "installed.json"
     if not stamp.exists() or json.loads(stamp.read_text()) != wanted:
         print(f"Installing {engine} in {folder}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted], check=True)
+        subprocess.run(
+            [python, "-m", "pip", "install", "--quiet", "--no-compile", *wanted], check=True
+        )
         # No text model uses it, and transformers cannot start if it does not match torch's build.
         subprocess.run([python, "-m", "pip", "uninstall", "--quiet", "--yes", "torchvision"])
         stamp.write_text(json.dumps(wanted))

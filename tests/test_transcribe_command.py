@@ -2,6 +2,7 @@
 
 import html
 import json
+import os
 import re
 from dataclasses import asdict
 
@@ -131,6 +132,7 @@ def test_a_killed_run_goes_on_inside_a_recording(run, tmp_path, monkeypatch, mod
         (["in", "--output-format", "vtt"], "its own subtitles"),
         (["in/a.wav", "-o", "a.srt", "--output-format", "vtt"], "says otherwise"),
         (["in/a.wav", "in/more/a.wav", "-o", "out"], "would both be written"),
+        (["in/a.wav", "-o", os.devnull], "a regular file"),
         (["-", "-o", "a.txt"], "Standard input"),
         (["in/a.wav", "--language", "xx"], "Unknown language"),
         (["in/a.wav", "-o", "out", "--word-timestamps"], "needs --output-format json"),

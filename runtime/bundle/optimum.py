@@ -45,6 +45,8 @@ def open_bundle(path: Any) -> Bundle:
 
 def _describe(folder: Path) -> Manifest:
     config = _json(folder / "config.json")
+    if config.get("model_type") == "whisper":
+        raise BundleError(f"{folder} is Optimum's Whisper. Run `tercet convert` on the original.")
     has_encoder = bool(config.get("is_encoder_decoder"))
     graphs = _graphs(folder, has_encoder)
     positions = config.get("max_position_embeddings") or config.get("n_positions")

@@ -103,6 +103,8 @@ def _outputs(
         raise OptionError("Standard input is transcribed to standard output. Leave out --output.")
     if output.is_dir() or not (output.exists() or formats.format_of(output)):
         return outputs_in(output, named, format)
+    if output.exists() and not output.is_file():
+        raise OptionError(f"--output must name a regular file or a folder, not {output}.")
     if not is_one_file:
         raise OptionError(f"For several recordings, --output takes a folder, not {output}.")
     return dict.fromkeys(named, output)

@@ -96,7 +96,8 @@ class Prefill:
         for group in group_rows(lengths, most, self._invariance, self._free_padding):
             part, longest = rows[group.start : group.stop], max(lengths[group.start : group.stop])
             requests = [row.request for row in part]
-            self._rows.note_pass(0, len(part) * longest**2)
+            if not requests[0].features:  # whose flash attention keeps no scores
+                self._rows.note_pass(0, len(part) * longest**2)
             if len(part) == 1 and longest == cache.slots:
                 encoder.encode_into(requests, cache, part[0].index)
             else:
