@@ -87,13 +87,20 @@ def test_a_stream_may_change_its_rate_and_channels(tmp_path):
     assert len(read(b"".join(parts))) / RATE == pytest.approx(3, abs=0.15)
 
 
+def test_mp3s_that_were_joined_with_their_tags_are_read_whole(tmp_path):
+    tag = b"TAG" + "Café".encode("latin-1").ljust(125, b"\0")
+    one = encode(tmp_path / "a.mp3", SOUND, "libmp3lame").read_bytes() + tag
+    assert len(read(one * 3)) / RATE == pytest.approx(4.5, abs=0.5)
+
+
 def bad_inputs(folder):
-    flac = encode(folder / "whole.flac", noise(8), "flac").read_bytes()
+    scrambled = bytearray(encode(folder / "whole.m4a", noise(8), "aac").read_bytes())
+    scrambled[9000:19_000] = np.random.default_rng(0).bytes(10_000)
     return {
         "no audio track": encode(folder / "mute.mp4", None, None, video=True),
-        "cannot be read as audio": b"This is text, and no recording.",
+        "cannot be opened: Invalid data": b"This is text, and no recording.",
         "is empty": wav_bytes(SOUND)[:44],
-        "is damaged after": flac[: len(flac) // 2],
+        "is damaged after": bytes(scrambled),
         "is cut short": encode(folder / "a.mp3", noise(8), "libmp3lame").read_bytes()[:9000],
         "No such file": folder / "missing.wav",
         "Is a directory": folder,

@@ -1,8 +1,6 @@
 """`tercet transcribe`."""
 
 import sys
-from collections import deque
-from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,15 +21,11 @@ from runtime.core.errors import OptionError
 from runtime.jobs.identity import settings_hash
 from runtime.jobs.transcripts import formats
 from runtime.jobs.transcripts.formats import OutputFormat
-from runtime.jobs.transcripts.places import named_recordings, outputs_in
-from runtime.model import Model
-from runtime.tasks.transcription.calls import ProgressBar, transcript_of
+from runtime.jobs.transcripts.places import choose_outputs, named_recordings
+from runtime.jobs.transcripts.printing import print_transcripts
+from runtime.tasks.transcription.calls import ProgressBar
 from runtime.tasks.transcription.options import Plan
-from runtime.tasks.transcription.recording import Cursor
-from runtime.tasks.transcription.run import Failure, Source, Update, run
-from runtime.tasks.transcription.transcript import Segment
-
-Events = Generator[Update | Failure, None, None]
+from runtime.tasks.transcription.run import Events, Failure
 
 
 @decoding_flags(SPEECH_FLAGS)
@@ -65,14 +59,15 @@ def transcribe(
     named, format = named_recordings(audio), _format(output, output_format)
     if options.get("word_timestamps") and format != "json":
         raise OptionError("--word-timestamps needs --output-format json, which alone holds them.")
-    outputs = _outputs(named, output, format, is_one_file=list(named) == audio[:1])
+    outputs = choose_outputs(named, output, format, is_one_file=list(named) == audio[:1])
     ensemble = {"weights": weights, "method": method}
     model, identity = open_model(bundle, others, ensemble, device, threads, cache_bytes)
     with model:
         plan = Plan.of(model.processor, options)
         if outputs is None:
             shows_bar = not sys.stdout.isatty() or format != "txt" or len(named) > 1
-            failed = _follow(_printed(model, plan, list(named), format), len(named), [], shows_bar)
+            events = print_transcripts(model.scheduler, plan, list(named), format, _print)
+            failed = _follow(events, len(named), [], shows_bar)
         else:
             job = FileJob(plan, outputs, format, settings_hash(identity, options, format))
             failed = _follow(job.run(model.scheduler), len(named), job.done_before, shows_bar=True)
@@ -87,63 +82,6 @@ def _format(output: Path | None, asked: OutputFormat | None) -> OutputFormat:
     if (format := asked or by_name or "txt") in ("srt", "vtt"):
         formats.require_subtitles()
     return format
-
-
-def _outputs(
-    named: dict[Path, Path], output: Path | None, format: OutputFormat, is_one_file: bool
-) -> dict[Path, Path] | None:
-    """Each recording's file, or None for standard output."""
-    if output is None or str(output) == "-":
-        if len(named) > 1 and format in ("srt", "vtt"):
-            raise OptionError(
-                "Each recording needs its own subtitles. Name a folder with --output."
-            )
-        return None
-    if Path("-") in named:
-        raise OptionError("Standard input is transcribed to standard output. Leave out --output.")
-    if output.is_dir() or not (output.exists() or formats.format_of(output)):
-        return outputs_in(output, named, format)
-    if output.exists() and not output.is_file():
-        raise OptionError(f"--output must name a regular file or a folder, not {output}.")
-    if not is_one_file:
-        raise OptionError(f"For several recordings, --output takes a folder, not {output}.")
-    return dict.fromkeys(named, output)
-
-
-def _printed(model: Model, plan: Plan, paths: list[Path], format: OutputFormat) -> Events:
-    """In the order given. Plain text appears as it is ready, and other formats whole."""
-    sources = (
-        Source(path, sys.stdin.buffer if str(path) == "-" else path, Cursor(0, language))
-        for path, language in zip(paths, plan.languages(len(paths)), strict=True)
-    )
-    segments: list[Segment] = []
-    has_title = False
-    with closing(run(model.scheduler, plan, sources)) as events:
-        for event in _in_order(events, paths):
-            if isinstance(event, Update) and format == "txt":
-                title = "" if has_title or len(paths) == 1 else f"==> {event.key} <==\n"
-                _print(title + formats.lines(event.segments))
-            elif isinstance(event, Update):
-                segments += event.segments
-                if event.share == 1:
-                    _print(
-                        formats.render(transcript_of(plan, segments, event), format, str(event.key))
-                    )
-            has_title = event.share < 1
-            segments = segments if event.share < 1 else []
-            yield event
-
-
-def _in_order(events: Events, paths: list[Path]) -> Events:
-    """Each recording's events wait until those before it have ended."""
-    held: dict[Path, deque[Update | Failure]] = {path: deque() for path in paths}
-    waiting = deque(held.values())
-    for event in events:
-        held[event.key].append(event)
-        while waiting and waiting[0]:
-            yield (first := waiting[0].popleft())
-            if first.share == 1:
-                waiting.popleft()
 
 
 def _follow(events: Events, count: int, done_before: list[Path], shows_bar: bool) -> int:

@@ -25,6 +25,7 @@ AUDIO_SUFFIXES = frozenset(
 _BLOCK = 1 << 15  # samples at a time
 _LOUDEST = 64  # samples may overshoot 1 a little, but not by this factor
 _LEAST_GAP = 0.2  # seconds that a file's timestamps skip, which then count as silence
+_MOST_BAD_PACKETS = 3  # in a row
 # A playlist names other files and addresses, which FFmpeg would go on to open.
 _NO_OTHER_SOURCES = {"protocol_whitelist": "none"}
 
@@ -69,7 +70,7 @@ def _decoded(audio: Any, rate: int) -> Iterator[Array]:
     av, name = _pyav(), name_of(audio)
     if isinstance(audio, io.TextIOBase):
         raise InputError(f"{name} is open as text. Open it with the mode 'rb'.")
-    position = 0
+    container, position = None, 0
     try:
         with ExitStack() as stack:
             file = io.BytesIO(audio) if isinstance(audio, bytes) else audio
@@ -84,9 +85,7 @@ def _decoded(audio: Any, rate: int) -> Iterator[Array]:
             if position / rate < _least_seconds(container):
                 raise InputError(f"{name} is cut short: it ends after {position / rate:.0f} s.")
     except av.FFmpegError as error:
-        problem = (
-            f"is damaged after {position / rate:.0f} s" if position else "cannot be read as audio"
-        )
+        problem = f"is damaged after {position / rate:.0f} s" if container else "cannot be opened"
         raise InputError(f"{name} {problem}: {error.strerror}.") from error
     except OSError as error:
         raise InputError(f"Cannot read {name}: {error.strerror or brief(error)}.") from error
@@ -102,7 +101,7 @@ def _least_seconds(container: Any) -> float:
 
 def _resampled(av: Any, container: Any, rate: int) -> Iterator[Array]:
     start, filled = (container.start_time or 0) / av.time_base, 0
-    frames = _in_runs(container.decode(container.streams.best("audio")), start)
+    frames = _in_runs(_frames(av, container), start)
     for (skipped, _), run in groupby(frames, itemgetter(0)):
         while missing := min(round(skipped * rate) - filled, _BLOCK):
             filled += missing
@@ -112,6 +111,18 @@ def _resampled(av: Any, container: Any, rate: int) -> Iterator[Array]:
         for frame in chain.from_iterable(map(resampler.resample, flushed)):
             # FFmpeg's own downmix would make stereo 3 dB louder than the same sound in mono.
             yield frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1)
+
+
+def _frames(av: Any, container: Any) -> Iterator[Any]:
+    """A few packets that hold no sound are passed over, such as the tags where MP3s were joined."""
+    failures = 0
+    for packet in container.demux(container.streams.best("audio")):
+        try:
+            yield from packet.decode()
+            failures = 0
+        except av.InvalidDataError:
+            if (failures := failures + 1) > _MOST_BAD_PACKETS:
+                raise
 
 
 def _in_runs(frames: Iterator[Any], clock: float) -> Iterator[tuple[tuple[float, object], Any]]:

@@ -4,8 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from runtime.core.errors import InputError
+from runtime.core.errors import InputError, OptionError
 from runtime.inputs.audio import AUDIO_SUFFIXES
+from runtime.jobs.transcripts.formats import OutputFormat, format_of
+
+STANDARD_STREAM = Path("-")
 
 
 def recordings_in(folder: Path) -> list[Path]:
@@ -33,7 +36,28 @@ def named_recordings(paths: Sequence[Path]) -> dict[Path, Path]:
     return named
 
 
-def outputs_in(folder: Path, named: dict[Path, Path], suffix: str) -> dict[Path, Path]:
+def choose_outputs(
+    named: dict[Path, Path], output: Path | None, format: OutputFormat, is_one_file: bool
+) -> dict[Path, Path] | None:
+    """Each recording's file, or None for standard output."""
+    if output is None or output == STANDARD_STREAM:
+        if len(named) > 1 and format in ("srt", "vtt"):
+            raise OptionError(
+                "Each recording needs its own subtitles. Name a folder with --output."
+            )
+        return None
+    if STANDARD_STREAM in named:
+        raise OptionError("Standard input is transcribed to standard output. Leave out --output.")
+    if output.is_dir() or not (output.exists() or format_of(output)):
+        return _outputs_in(output, named, format)
+    if output.exists() and not output.is_file():
+        raise OptionError(f"--output must name a regular file or a folder, not {output}.")
+    if not is_one_file:
+        raise OptionError(f"For several recordings, --output takes a folder, not {output}.")
+    return dict.fromkeys(named, output)
+
+
+def _outputs_in(folder: Path, named: dict[Path, Path], suffix: str) -> dict[Path, Path]:
     """talk.mp3 gets talk.srt, or talk.mp3.srt if there is a talk.wav too."""
     stems = Counter(_folded(name.with_suffix("")) for name in named.values())
     outputs: dict[Path, Path] = {}

@@ -1,6 +1,6 @@
 """Transcribing recordings into files. One that fails leaves the others to go on."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from runtime.scheduler.scheduler import Scheduler
 from runtime.tasks.transcription.calls import transcript_of
 from runtime.tasks.transcription.options import Plan
 from runtime.tasks.transcription.recording import Cursor
-from runtime.tasks.transcription.run import Failure, Source, Update, run
+from runtime.tasks.transcription.run import Events, Failure, Source, Update, run
 
 
 class FileJob:
@@ -25,7 +25,7 @@ class FileJob:
         self._journals: dict[Path, Journal] = {}
         self._failures: list[Failure] = []
 
-    def run(self, scheduler: Scheduler) -> Generator[Update | Failure, None, None]:
+    def run(self, scheduler: Scheduler) -> Events:
         """Each one's key is its recording's path."""
         try:
             with closing(run(scheduler, self._plan, self._sources())) as events:

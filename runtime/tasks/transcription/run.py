@@ -34,16 +34,16 @@ class Failure(NamedTuple):
     share: float = 1  # nothing of the recording is left to do
 
 
-def run(
-    scheduler: Scheduler, plan: Plan, sources: Iterable[Source]
-) -> Generator[Update | Failure, None, None]:
+Events = Generator[Update | Failure, None, None]
+
+
+def run(scheduler: Scheduler, plan: Plan, sources: Iterable[Source]) -> Events:
     """A recording is read only when the batch has room for it. Closing this stops the work."""
     batch = _Batch(scheduler, plan, iter(sources))
     try:
         yield from batch.fill()
         while batch.running:
-            events = batch.take_finished()
-            yield from events
+            yield from batch.take_finished()
             yield from batch.fill()
     finally:
         for recording in list(batch.keys):
