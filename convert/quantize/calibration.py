@@ -16,10 +16,12 @@ from convert.network.architecture import Architecture, join
 from convert.quantize.observed import Group, ObservedOps
 from convert.quantize.plan import FLOAT_TYPES
 from convert.quantize.rounding import Rounding, centred, fit, fit_int4_head
+from convert.quantize.rows import sample_rows
 from runtime.bundle.manifest import Precision
 from runtime.core.arrays import pad_right
 
 FP16_LIMIT = 65504 / 4  # other inputs reach further than the samples do
+_MOST_ROWS = 1536  # of a layer's inputs; a few clips of audio give several times as many
 # The KL divergence that rotating an int8 layer's inputs must save, by the bundle's precision.
 _WORTH_ROTATING = {"int8": 5e-6, "int4": 3e-4}
 
@@ -41,6 +43,9 @@ def calibrate(
     def observe(group: Group, matrix: Tensor, x: Tensor, gradient: Tensor) -> None:
         live = gradient.abs().amax(-1) > 0  # padding has no effect on the scores
         x, gradient = x[live], gradient[live]
+        if precisions[0] not in FLOAT_TYPES:  # an overflow must be looked for in every row
+            sample = sample_rows(x, _MOST_ROWS)
+            x, gradient = sample, sample_rows(gradient, _MOST_ROWS) * (len(x) / len(sample)) ** 0.5
         if group == (architecture.head,) and precisions[0] not in FLOAT_TYPES:
             matrix = centred(matrix)  # the LM head is always int8, with an int4 copy
             found[group] = _calibrate_layer(matrix, x, gradient, ["int8"])

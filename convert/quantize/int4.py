@@ -24,6 +24,9 @@ _UNSEEN = 3  # the diagonal, as a multiple of each input's variance: what the sa
 def main_directions(x: Tensor) -> Tensor:
     """[inputs, directions]: the principal ones of the normalised rows, scaled by deviation."""
     x = x / x.square().mean(1, keepdim=True).sqrt().clamp(min=1e-30)
+    if len(x) > x.shape[1]:  # the smaller of the two Gram matrices gives the same directions
+        variances, axes = torch.linalg.eigh(x.T @ x / len(x))
+        return torch.mul(axes, variances.clamp(min=0).sqrt())[:, -_DIRECTIONS:]
     mixes: Tensor = torch.linalg.eigh(x @ x.T).eigenvectors[:, -_DIRECTIONS:]
     return x.T @ mixes / math.sqrt(len(x))
 
