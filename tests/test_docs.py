@@ -7,8 +7,10 @@ import shutil
 import pytest
 
 from convert.pipeline import convert
+from runtime.commands.flags import SPEECH_FLAGS
 from runtime.core.options import OPTION_NAMES
-from tests.support import models, tokenizers
+from runtime.tasks.transcription.options import DECODING_OPTIONS, SpeechOptions
+from tests.support import models, speech, tokenizers
 from tests.support.docs import PAGES, ROOT, all_blocks
 from tests.support.files import tercet
 
@@ -34,6 +36,12 @@ def prepared(tmp_path_factory):
         model.generation_config.max_new_tokens = 8
         model.save_pretrained(folder / name)
         convert("auto", folder / name, folder / f"models/{name.rpartition('/')[2]}-onnx")
+    model, _ = speech.build("whisper", folder / "openai/whisper-base")
+    model.generation_config.max_new_tokens = 8
+    model.save_pretrained(folder / "openai/whisper-base")
+    (folder / "recordings").mkdir()
+    for name in ("talk.mp3", "recordings/talk.mp3"):
+        speech.encode(folder / name, speech.noise(1), "libmp3lame")
     (folder / "news.txt").write_text("The ferry leaves at seven.\nPrices rose.\n")
     (folder / "articles.csv").write_text("id,body\n1,The ferry leaves at seven.\n")
     return folder
@@ -74,3 +82,7 @@ def test_links_lead_somewhere(page):
 def test_every_option_is_documented():
     text = (ROOT / "docs/decoding.md").read_text(encoding="utf-8")
     assert [name for name in OPTION_NAMES if f"`{name}`" not in text] == []
+    text = (ROOT / "docs/speech.md").read_text(encoding="utf-8")
+    names = [*SpeechOptions.__struct_fields__, *DECODING_OPTIONS]
+    assert [name for name in names if f"`{name}`" not in text] == []
+    assert set(SPEECH_FLAGS) == set(names) - {"logits_processor"}
