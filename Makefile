@@ -4,6 +4,8 @@ PYTHON ?= python$(shell cat .python-version)
 TORCH ?= torch==2.15.0
 BIN := .venv/bin
 READY := .venv/ready
+# Setup compiles no bytecode, so with this set every process would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-slow lint parity bench gpu-check
 
