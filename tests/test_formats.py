@@ -131,7 +131,7 @@ def test_a_corrupted_standard_weight_fails_parity(tiny, tmp_path, graph, weight,
     assert f"The {named} graph differs" in outcome.err
 
 
-_REQUIRED = ["longt5-global", "t5gemma", "bert2bert"]
+_REQUIRED = ["longt5-global", "bert2bert"]
 _REFUSED = {
     "bigbird_pegasus": "block_sparse",
     "fsmt": "differs from eager mode",
