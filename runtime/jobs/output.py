@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 import xxhash
-from filelock import FileLock, Timeout
 
 from runtime.core.errors import InputError, TercetError
+from runtime.jobs.safe_files import WriteLock, write_atomically
 
 JOB_VERSION = 2  # raised when the same job would write other rows
 
@@ -68,11 +68,7 @@ class Output:
         self.progress.writing = writing
         if self._ledger is not None:
             draft = self._ledger.with_name(self._ledger.name + ".new")
-            with draft.open("wb") as file:
-                file.write(msgspec.json.encode(self.progress))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._ledger)
+            write_atomically(self._ledger, msgspec.json.encode(self.progress), draft)
 
 
 _START_AFRESH = "Choose another --output, or delete that file to start again."
@@ -83,11 +79,7 @@ def resumable(path: Path, made_from: dict[str, str]) -> Iterator[Output]:
     ledger, lock_path = (path.with_name(path.name + end) for end in (".progress", ".progress.lock"))
     if not path.parent.is_dir() or (path.exists() and not path.is_file()):
         raise InputError(f"--output must name a regular file in a folder that exists, not {path}.")
-    lock = FileLock(lock_path)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"Another job is writing {path}.") from None
+    lock = WriteLock(lock_path, f"Another job is writing {path}.")
     is_new = not path.exists()
     try:
         progress = _earlier_progress(path, ledger, made_from)
@@ -101,8 +93,6 @@ def resumable(path: Path, made_from: dict[str, str]) -> Iterator[Output]:
         raise
     finally:
         lock.release()
-        with suppress(OSError):
-            lock_path.unlink()
 
 
 def _earlier_progress(path: Path, ledger: Path, made_from: dict[str, str]) -> Progress:

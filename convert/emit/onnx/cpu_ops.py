@@ -117,9 +117,8 @@ class CpuOps(FusedOps):
     ) -> Value:
         """An encoder's attention. The operator is quickest if it splits the heads itself."""
         key, value = (inputs_to("Reshape", inputs_to("Transpose", x)[0])[0] for x in (key, value))
-        if (
-            bias is None
-        ):  # only then has the CPU a flash attention kernel, and only in this operator
+        # The CPU has a flash attention kernel only in this operator, and only without a bias.
+        if bias is None:
             return self.graph.op(
                 "MultiHeadAttention",
                 query,

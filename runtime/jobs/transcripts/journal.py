@@ -9,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 import xxhash
-from filelock import FileLock, Timeout
 
 from runtime.core.errors import InputError
+from runtime.jobs.safe_files import WriteLock, write_atomically
 from runtime.tasks.transcription.recording import Advance, Cursor
 from runtime.tasks.transcription.transcript import Segment
 
@@ -35,11 +35,8 @@ class Journal:
         self._output = output
         self._path = output.parent / JOURNALS / output.name
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._lock = FileLock(f"{self._path}.lock")
-        try:
-            self._lock.acquire(blocking=False)
-        except Timeout:
-            raise InputError(f"Another run is writing {output}.") from None
+        self._draft = Path(f"{self._path}.new")
+        self._lock = WriteLock(Path(f"{self._path}.lock"), f"Another run is writing {output}.")
 
     def begin(self, audio: str, settings: str) -> bool:
         """Take up what an earlier run of the same work left. False if it left nothing to do."""
@@ -71,14 +68,12 @@ class Journal:
         self._check_is_ours()
         self._header.written = [*self._header.written, digest]
         self._save()
-        self._replace(self._output, data)
+        write_atomically(self._output, data, self._draft)
         self._header.written, self._header.is_finished, self.advances = [digest], True, []
         self._save()
 
     def close(self) -> None:
         self._lock.release()
-        with suppress(OSError):
-            os.unlink(self._lock.lock_file)
 
     def _check_is_ours(self) -> None:
         output = self._output
@@ -102,14 +97,5 @@ class Journal:
         return header
 
     def _save(self) -> None:
-        self._replace(
-            self._path, msgspec.json.Encoder().encode_lines([self._header, *self.advances])
-        )
-
-    def _replace(self, path: Path, data: bytes) -> None:
-        draft = Path(f"{self._path}.new")
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        lines = msgspec.json.Encoder().encode_lines([self._header, *self.advances])
+        write_atomically(self._path, lines, self._draft)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from runtime.core.arrays import Array, log_sum_exp
-from runtime.core.request import SCORED_PER_STEP, Request
+from runtime.core.request import Request
 from runtime.core.scores import Scores
 from runtime.core.tree import Node
 from runtime.decoding.logits_processors import LogitsProcessors
@@ -50,8 +50,9 @@ class MeanLogProb:
         self._log_probs: list[float] = []
 
     def asks(self) -> list[Node]:
+        """No more at once than the rows of logits that the request was admitted with."""
         done = len(self._log_probs)
-        return self._nodes[done : done + min(SCORED_PER_STEP, self.request.demand.scored)]
+        return self._nodes[done : done + self.request.demand.scored]
 
     def advance(self, scores: Sequence[Scores]) -> None:
         options = self.request.options
